@@ -1,0 +1,1 @@
+"""Implementations that keep the contracts, for real use. Import the component that you need."""

@@ -1,0 +1,221 @@
+"""The moving average of one model."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from mlconform_reference.ema.blending import Blender, Pair
+from mlconform_reference.ema.model_tensors import (
+    ModelChangedError,
+    ModelTensors,
+    describe_mismatch,
+    shapes,
+)
+from mlconform_reference.ema.schedules import Decay, checked_count, checked_decay
+
+STATE_FORMAT = 1
+
+
+@contextmanager
+def _untracked() -> Iterator[None]:
+    """No autograd, and no inference tensors, which a later update could not write to."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _can_blend(tensor: torch.Tensor) -> bool:
+    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.layout == torch.strided
+
+
+def _average_dtype(tensor: torch.Tensor) -> torch.dtype:
+    if not _can_blend(tensor) or tensor.dtype in (torch.float64, torch.complex128):
+        return tensor.dtype
+    return torch.complex64 if tensor.is_complex() else torch.float32
+
+
+class ModelEma:
+    """Keeps `average = d * average + (1 - d) * weights` for the parameters and buffers of `model`.
+
+    Args:
+        model: Wrapped or not. The average's names never show a wrapper.
+        decay: `d`, or a function from the update's number to `d`, such as `ExponentialRamp`.
+        interval: Update on every this many calls. The decay applies per update.
+        delay: Skip this many calls first. The first update is then a copy.
+        buffers: Whether float buffers are averaged or copied. Other buffers are always copied.
+        device: Where to keep the average. By default each tensor's is beside it, and moves with it.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        decay: Decay = 0.9999,
+        *,
+        interval: int = 1,
+        delay: int = 0,
+        buffers: Literal["average", "copy"] = "average",
+        device: torch.device | str | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+        if buffers not in ("average", "copy"):
+            raise ValueError(f"buffers must be 'average' or 'copy', not {buffers!r}")
+        self._decay = decay if callable(decay) else checked_decay(decay)
+        self._interval = checked_count(interval, "interval", least=1)
+        self._delay = checked_count(delay, "delay", least=0)
+        self._copies_buffers = buffers == "copy"
+        self._device = None if device is None else torch.device(device)
+        self._model = model
+        self._tensors = ModelTensors(model)
+        if not self._tensors.names:
+            raise ValueError(f"{type(model).__name__} has no parameter or buffer to average")
+        self._first_names = self._tensors.first_names
+        with _untracked():
+            self._average = {
+                name: live.detach().to(self._device, _average_dtype(live), copy=True)
+                for name, live in self._tensors.by_name().items()
+                if name not in self._first_names
+            }
+        self._blender: Blender | None = None
+        self._calls = 0
+        self._updates = 0
+        self._swaps = 0
+
+    @property
+    def updates(self) -> int:
+        """How many calls have changed the average."""
+        return self._updates
+
+    def update(self) -> None:
+        """Call this after each optimiser step."""
+        self._refuse_while_swapped("update")
+        since_delay = self._calls + 1 - self._delay
+        if since_delay > 0 and since_delay % self._interval == 0:
+            decay = self._next_decay()
+            tensors = self._gather()
+            with _untracked():
+                self._blender = self._blender or self._plan(tensors)
+                self._blender.blend(tensors, decay)
+            self._updates += 1
+        self._calls += 1
+
+    def _next_decay(self) -> float:
+        if self._delay and not self._updates:
+            return 0.0
+        if callable(self._decay):
+            number = self._updates + 1
+            return checked_decay(self._decay(number), f"the decay of update {number}")
+        return self._decay
+
+    def _gather(self) -> list[torch.Tensor]:
+        """The live tensors. The model may have been moved, cast, wrapped or reordered."""
+        if (tensors := self._tensors.gather()) is not None:
+            return tensors
+        found = ModelTensors(self._model)
+        live = found.by_name()
+        problem = describe_mismatch(shapes(live), shapes(self.average())) or "; ".join(
+            f"{name} is no longer tied to {first}"
+            for name, first in self._first_names.items()
+            if live[name] is not live[first]
+        )
+        if problem:
+            raise ModelChangedError(
+                f"The model has changed since its average was made: {problem}. Make a new ModelEma."
+            )
+        self._tensors, self._blender = found, None
+        return list(live.values())
+
+    def _plan(self, tensors: list[torch.Tensor]) -> Blender:
+        pairs = []
+        for position, (name, live) in enumerate(zip(self._tensors.names, tensors, strict=True)):
+            if name in self._first_names:
+                continue
+            average = self._average[name] = self._average[name].to(self._device or live.device)
+            is_buffer = name in self._tensors.buffer_names
+            copied = not _can_blend(average) or (is_buffer and self._copies_buffers)
+            # A buffer may turn infinite at any time; a parameter that does so has diverged.
+            guarded = not copied and (is_buffer or not (_is_finite(average) and _is_finite(live)))
+            pairs.append(Pair(average, position, copied, guarded))
+        return Blender(pairs, tensors)
+
+    def average(self) -> dict[str, torch.Tensor]:
+        """The average under the model's names, for its `load_state_dict`.
+
+        These are the averager's own tensors, at least float32: the next update changes them.
+        """
+        return {
+            name: self._average[self._first_names.get(name, name)] for name in self._tensors.names
+        }
+
+    def write_back(self) -> None:
+        """Overwrite the live weights with the average, unless that was never updated."""
+        self._refuse_while_swapped("write back")
+        self._copy_to_model()
+
+    def _copy_to_model(self) -> None:
+        if self._updates:
+            self._gather()
+            live = self._tensors.by_name()
+            with _untracked():
+                for name, average in self._average.items():
+                    live[name].copy_(average)
+
+    @contextmanager
+    def swapped(self) -> Iterator[None]:
+        """Within the block the model has the average, unless that was never updated.
+
+        However the block ends, the live weights come back bit for bit. Blocks may nest.
+        """
+        self._gather()
+        places = self._tensors
+        live = places.by_name()
+        with _untracked():
+            backup = {name: live[name].to(self._device, copy=True) for name in self._average}
+        self._swaps += 1
+        try:
+            self._copy_to_model()
+            yield
+        finally:
+            self._swaps -= 1
+            places.put_back(live)
+            with _untracked():
+                for name, values in backup.items():
+                    live[name].copy_(values)
+
+    def _refuse_while_swapped(self, action: str) -> None:
+        if self._swaps:
+            raise RuntimeError(f"Cannot {action} inside swapped(): the model holds the average")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Loads with `weights_only=True`. As with a module, the tensors are not copies."""
+        counters = {"calls": self._calls, "updates": self._updates}
+        return {"format": STATE_FORMAT, **counters, "average": self.average()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over the average and its counters, or raise `ValueError` and change nothing."""
+        self._refuse_while_swapped("load")
+        if not isinstance(state, Mapping) or not isinstance(state.get("average"), Mapping):
+            raise ValueError("This is not the result of ModelEma.state_dict(): it has no average")
+        if state.get("format") != STATE_FORMAT:
+            raise ValueError(
+                f"The state has format {state.get('format')!r}, and this version reads format "
+                f"{STATE_FORMAT}. If a newer mlconform wrote it, upgrade."
+            )
+        calls = checked_count(state.get("calls"), "The state's calls", least=0)
+        updates = checked_count(state.get("updates"), "The state's updates", least=0)
+        if problem := describe_mismatch(shapes(state["average"]), shapes(self.average())):
+            raise ValueError(f"The state is of another model: {problem}")
+        with _untracked():
+            for name, average in self._average.items():
+                average.copy_(state["average"][name])
+        self._calls, self._updates, self._blender = calls, updates, None
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """By its extremes, which takes no temporary of the tensor's size."""
+    values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    if values.numel() == 0 or values.element_size() == 1:  # torch has no max for float8
+        return True
+    return bool(values.amax().isfinite() & values.amin().isfinite())

@@ -1,0 +1,73 @@
+"""A folder of checkpoints, one per epoch."""
+
+import os
+import re
+from pathlib import Path
+
+import torch
+
+from mlconform_reference._files import remove_partial_files
+from mlconform_reference.ema import checkpoint_file
+from mlconform_reference.ema.checkpoint_file import CheckpointError
+from mlconform_reference.ema.hook import Hook, Priority
+from mlconform_reference.ema.runner import Runner
+from mlconform_reference.ema.schedules import checked_count
+
+_PATTERN = "epoch_*.pt"
+
+
+def _by_epoch(folder: Path) -> dict[int, Path]:
+    found = ((re.fullmatch(r"epoch_(\d+)\.pt", path.name), path) for path in folder.glob(_PATTERN))
+    return dict(sorted((int(match[1]), path) for match, path in found if match))
+
+
+def latest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
+    """The newest checkpoint that a `CheckpointHook` left in `folder`, if any."""
+    return next(reversed(_by_epoch(Path(folder)).values()), None)
+
+
+def load_weights(path: str | os.PathLike[str], ema: str | None = "ema") -> dict[str, torch.Tensor]:
+    """A checkpoint's average by its hook's name, or with `ema=None` its live weights."""
+    with checkpoint_file.opened(path) as checkpoint:
+        if ema is None:
+            return dict(checkpoint["model"])
+        state = checkpoint["hooks"].get(ema, {})
+        if "average" not in state:
+            raise ValueError(f"It has no average named {ema!r}. For the live weights, pass None.")
+        if not state["updates"]:
+            raise ValueError("Its average was never updated. For the live weights, pass None.")
+        return dict(state["average"])
+
+
+class CheckpointHook(Hook):
+    """Writes `folder/epoch_N.pt` after each epoch, and keeps the newest `keep` (None: all)."""
+
+    priority = Priority.CHECKPOINT
+
+    def __init__(self, folder: str | os.PathLike[str], *, keep: int | None = 3) -> None:
+        self._folder = Path(folder)
+        self._keep = None if keep is None else checked_count(keep, "keep", least=1)
+
+    def before_run(self, runner: Runner) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+    def before_epoch(self, runner: Runner) -> None:
+        if _is_first_process() and max(_by_epoch(self._folder), default=0) > runner.epoch:
+            raise CheckpointError(
+                f"{latest_checkpoint(self._folder)} is ahead of this run, which would overwrite "
+                "it. Resume from it, move it away, or choose another folder."
+            )
+
+    def after_epoch(self, runner: Runner) -> None:
+        if not _is_first_process():
+            return
+        remove_partial_files(self._folder, _PATTERN)
+        runner.save(self._folder / f"epoch_{runner.epoch}.pt")
+        if self._keep:
+            for path in list(_by_epoch(self._folder).values())[: -self._keep]:
+                path.unlink()
+
+
+def _is_first_process() -> bool:
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return not distributed or torch.distributed.get_rank() == 0

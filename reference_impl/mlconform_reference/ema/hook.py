@@ -1,0 +1,57 @@
+"""What the runner calls, and in which order."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mlconform_reference.ema.runner import Runner
+
+
+class Priority(IntEnum):
+    """Lower runs earlier. Any integer will do; equal ones run in the order given."""
+
+    OPTIMIZER = 20
+    EMA = 40
+    NORMAL = 50
+    CHECKPOINT = 80
+
+
+class Hook:
+    """Override what you need."""
+
+    priority: int = Priority.NORMAL
+
+    @property
+    def name(self) -> str:
+        """The key of this hook's state in a checkpoint."""
+        return type(self).__name__
+
+    def before_run(self, runner: "Runner") -> None:
+        """Comes before any checkpoint is loaded."""
+
+    def before_epoch(self, runner: "Runner") -> None:
+        pass
+
+    def after_batch(self, runner: "Runner") -> None:
+        """`runner.loss` is this batch's."""
+
+    def after_step(self, runner: "Runner") -> None:
+        """The optimiser has changed the weights: not on a micro-batch, nor on a skipped step."""
+
+    def around_validation(self, runner: "Runner") -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def after_epoch(self, runner: "Runner") -> None:
+        """Comes after validation. `runner.epoch` already counts this epoch."""
+
+    def after_run(self, runner: "Runner") -> None:
+        """Not called if the run raises."""
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """Tensors and plain values for the checkpoint, or None for a hook without state."""
+        return None
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass

@@ -1,0 +1,3 @@
+from mlconform.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""What every contract's checks are written with."""

@@ -1,0 +1,61 @@
+"""The ways in which a check ends without passing."""
+
+import traceback
+from typing import ClassVar
+
+from mlconform.errors import ProtocolError
+from mlconform.outcome import Finding, Outcome
+
+
+class Signal(Exception):
+    outcome: ClassVar[Outcome]
+
+
+class Violation(Signal):
+    """The code under test gave a wrong result."""
+
+    outcome = Outcome.FAILED
+
+
+class Raised(Signal):
+    """The code under test raised. A check that allows a refusal catches this."""
+
+    outcome = Outcome.FAILED
+
+
+class Exited(Signal):
+    """The code under test tried to end the process."""
+
+    outcome = Outcome.CRASHED
+
+
+class PackageAbsent(Signal):
+    outcome = Outcome.NOT_RUN
+
+
+class NotApplicable(Signal):
+    """What the adapter declares leaves this case with nothing to check."""
+
+    outcome = Outcome.UNSUPPORTED
+
+
+class Vacuous(Signal):
+    """The check's own input could not have shown the fault that it looks for."""
+
+    outcome = Outcome.ERROR
+
+
+def require(condition: object, expectation: str) -> None:
+    """State what must be true of a check's input for its comparison to mean anything."""
+    if not condition:
+        raise Vacuous(f"The check cannot tell right from wrong unless {expectation}.")
+
+
+def classify(error: BaseException) -> Finding:
+    """Only a signal can blame the code under test: any other exception is the suite's."""
+    if isinstance(error, Signal):
+        return Finding(error.outcome, "\n".join([str(error), *getattr(error, "__notes__", ())]))
+    if isinstance(error, ProtocolError):
+        return Finding(Outcome.ERROR, f"The adapter breaks the protocol. {error}")
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    return Finding(Outcome.ERROR, f"The suite broke. Please report this:\n{trace}")

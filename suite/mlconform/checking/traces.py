@@ -1,0 +1,46 @@
+"""Tracebacks and stacks, cut down to the frames that the user can act on."""
+
+import importlib.util
+import re
+import traceback
+from pathlib import Path
+
+_PACKAGE_FOLDER = str(Path(__file__).parents[1])
+_MACHINERY = re.compile(r"^<frozen |/(_pytest|pluggy|hypothesis|importlib)/")
+_MOST_FRAMES = 6
+_MOST_STACK_LINES = 40
+_MOST_MESSAGE_CHARACTERS = 4000
+
+
+def _is_ours(filename: str) -> bool:
+    return filename.startswith(f"{_PACKAGE_FOLDER}/") or bool(_MACHINERY.search(filename))
+
+
+def describe_exception(error: BaseException) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not _is_ours(f.filename)]
+    lines = [
+        f"  {frame.filename}:{frame.lineno} in {frame.name}: {frame.line}"
+        for frame in frames[-_MOST_FRAMES:]
+    ]
+    message = "".join(traceback.format_exception_only(error)).rstrip()
+    if len(message) > _MOST_MESSAGE_CHARACTERS:
+        message = f"{message[:_MOST_MESSAGE_CHARACTERS]}... ({len(message)} characters in all)"
+    return "\n".join([*lines, message])
+
+
+def describe_stack(dump: str) -> str:
+    """Filter what `faulthandler` wrote."""
+    lines = []
+    for line in dump.splitlines():
+        frame = re.match(r'\s+File "(.*)", line', line)
+        if line and not line.startswith("Extension modules") and not (frame and _is_ours(frame[1])):
+            lines.append(line)
+    return "\n".join(lines[-_MOST_STACK_LINES:])
+
+
+def missing_package(error: BaseException) -> str | None:
+    """The package whose absence `error` reports. One that lacks a submodule is broken instead."""
+    if not isinstance(error, ModuleNotFoundError) or not error.name:
+        return None
+    package = error.name.partition(".")[0]
+    return package if package == error.name or not importlib.util.find_spec(package) else None

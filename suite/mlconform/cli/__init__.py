@@ -1,0 +1,38 @@
+"""The `mlconform` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from mlconform import __version__
+from mlconform.cli import explain, list_targets, run
+from mlconform.errors import UsageError
+from mlconform.report.model import ExitStatus
+from mlconform.report.terminal import printable
+
+_COMMANDS = {"run": run, "list": list_targets, "explain": explain}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="mlconform", description="Check ML training infrastructure against written contracts."
+    )
+    parser.add_argument("--version", action="version", version=f"mlconform {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        # Without abbreviations, a later option cannot break a command line that works today.
+        module.add_arguments(
+            commands.add_parser(
+                name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+            )
+        )
+    options = parser.parse_args(arguments)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return int(_COMMANDS[options.command].execute(options))
+    except UsageError as error:
+        print(printable(f"mlconform: {error}"), file=sys.stderr)
+    except KeyboardInterrupt:
+        print("mlconform: Interrupted.", file=sys.stderr)
+    return ExitStatus.NO_ANSWER.value

@@ -1,0 +1,1 @@
+"""The contracts: one folder each, with its spec, protocol, oracle, smoke call and checks."""

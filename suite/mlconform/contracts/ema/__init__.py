@@ -1,0 +1,25 @@
+"""The EMA contract: what an adapter imports. For PyTorch, `.pytorch` does half of the work."""
+
+from mlconform.contracts.ema.protocol import (
+    Average,
+    Conventions,
+    EmaAdapter,
+    Job,
+    Model,
+    Schedule,
+    Tensor,
+    Trained,
+    Wrapper,
+)
+
+__all__ = [
+    "Average",
+    "Conventions",
+    "EmaAdapter",
+    "Job",
+    "Model",
+    "Schedule",
+    "Tensor",
+    "Trained",
+    "Wrapper",
+]

@@ -1,0 +1,43 @@
+"""The name of one case of a check, and what came of it."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import NamedTuple
+
+from mlconform.adapter import Device
+
+
+class Outcome(StrEnum):
+    """Worst first."""
+
+    ERROR = "error"
+    CRASHED = "crashed"
+    HUNG = "hung"
+    FAILED = "failed"
+    NOT_RUN = "not_run"
+    PASSED = "passed"
+    UNSUPPORTED = "unsupported"
+
+    @property
+    def broke(self) -> bool:
+        """Whether the code under test broke the requirement."""
+        return self in (Outcome.CRASHED, Outcome.HUNG, Outcome.FAILED)
+
+    @property
+    def skipped(self) -> bool:
+        return self in (Outcome.NOT_RUN, Outcome.UNSUPPORTED)
+
+
+class CaseKey(NamedTuple):
+    requirement: str
+    case: str
+    device: Device
+
+
+class Finding(NamedTuple):
+    outcome: Outcome
+    message: str = ""
+
+
+def worst(findings: Iterable[Finding]) -> Finding:
+    return min(findings, key=lambda finding: list(Outcome).index(finding.outcome))

@@ -1,0 +1,43 @@
+"""The pytest plugin. It loads in every pytest run, and acts only on mlconform's own checks."""
+
+import sys
+
+import pytest
+
+from mlconform.errors import UsageError
+from mlconform.plugin import cases, findings
+from mlconform.plugin.results import Results
+from mlconform.plugin.selection import Selection
+from mlconform.plugin.state import SETTINGS, option_value
+from mlconform.report.model import ExitStatus
+from mlconform.report.terminal import printable
+from mlconform.settings import OPTIONS, TARGET_HELP, parse_settings
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("mlconform", "conformance checks")
+    group.addoption("--mlconform-target", metavar="TARGET", help=TARGET_HELP)
+    for name, arguments in OPTIONS.items():
+        group.addoption(f"--mlconform-{name}", **arguments)
+    group.addoption(
+        "--mlconform-in-process",
+        action="store_true",
+        help="run checks in pytest's own process, unprotected from hangs and crashes "
+        "(--pdb and --trace imply it)",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    """Refuse a wrong call here, because pytest's own usage errors exit with 4."""
+    try:
+        config.stash[SETTINGS] = parse_settings(lambda name: option_value(config, name))
+    except UsageError as error:
+        print(printable(f"mlconform: {error}"), file=sys.stderr)
+        return ExitStatus.NO_ANSWER.value
+    return None
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for plugin in (cases, findings, Selection(), Results(config)):
+        config.pluginmanager.register(plugin)

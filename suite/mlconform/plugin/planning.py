@@ -1,0 +1,100 @@
+"""Decide, for every case of every contract in play, whether it runs."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+from typing import Protocol
+
+from mlconform.adapter import Device
+from mlconform.checking.declare import checks_of
+from mlconform.errors import UsageError
+from mlconform.outcome import CaseKey, Finding, Outcome
+from mlconform.report.plan import Plan, PlannedCase, Profile
+from mlconform.settings import Settings
+from mlconform.spec import specs
+
+
+class Target(Protocol):
+    profiles: Mapping[str, Profile]
+
+    def smoke(self, component: str, device: Device) -> Finding: ...
+
+
+def make_plan(settings: Settings, target: Target, selected: Collection[CaseKey]) -> Plan:
+    _require_what_was_asked_for(settings, target.profiles)
+    cases: list[PlannedCase] = []
+    for component, profile in target.profiles.items():
+        planned = sorted(_cases(settings, component, profile, selected), key=lambda c: c.key)
+        for device in profile.devices:
+            on_device = [
+                case
+                for case in planned
+                if case.selected
+                and not case.settled
+                and (case.key.device if case.per_device else profile.devices[0]) == device
+            ]
+            if on_device:
+                cases += _after_smoke_call(on_device, target.smoke(component, device))
+        started = {case.key for case in cases}
+        cases += [case for case in planned if case.key not in started]
+    return Plan(target.profiles, {case.key: case for case in cases})
+
+
+def _require_what_was_asked_for(settings: Settings, profiles: Mapping[str, Profile]) -> None:
+    name = f"The target {settings.target!r}"
+    for component in settings.components:
+        if component not in profiles:
+            raise UsageError(f"{name} has no {component} adapter. See `mlconform list`.")
+    for component, profile in profiles.items():
+        for device in settings.devices:
+            if reason := profile.unused_devices.get(device):
+                raise UsageError(
+                    f"{name} cannot run {component} on the {device} that was asked for: {reason}. "
+                    "Run where it can, or leave that device out."
+                )
+    for capability in settings.required_capabilities:
+        holders = [p for c, p in profiles.items() if capability in specs()[c].capabilities]
+        if not holders or any(capability not in profile.capabilities for profile in holders):
+            raise UsageError(
+                f"{name} does not declare the required capability {capability!r}. "
+                "Declare it in the adapter, or do not require it."
+            )
+
+
+def _cases(
+    settings: Settings, component: str, profile: Profile, selected: Collection[CaseKey]
+) -> Iterator[PlannedCase]:
+    if not profile.devices:
+        return
+    for check in checks_of(component):
+        devices: tuple[Device, ...] = profile.devices if check.per_device else ("cpu",)
+        for case in check.cases:
+            settled = _unsupported(check.requirement.needs, profile)
+            settled = settled or _unsupported(case.needs, profile)
+            for device in devices:
+                key = CaseKey(check.requirement.id, case.name, device)
+                reasons = (k.reason for k in settings.known_failures if k.covers(key, profile))
+                yield PlannedCase(
+                    key, check.per_device, key in selected, settled, next(reasons, None)
+                )
+
+
+def _unsupported(needs: Collection[str], profile: Profile) -> Finding | None:
+    if missing := [repr(name) for name in needs if name not in profile.capabilities]:
+        return Finding(Outcome.UNSUPPORTED, f"The target does not declare {' or '.join(missing)}.")
+    return None
+
+
+def _after_smoke_call(cases: list[PlannedCase], smoke: Finding) -> list[PlannedCase]:
+    """A failed smoke call is one error, not the same failure in every requirement."""
+    if smoke.outcome is Outcome.PASSED:
+        return cases
+    error = Finding(
+        Outcome.ERROR,
+        "The contract's first, simplest call failed, so no check ran. "
+        f"Fix this in the adapter and run again.\n{smoke.message}",
+    )
+    not_run = Finding(Outcome.NOT_RUN, "The contract's first call failed.")
+    return [
+        dataclasses.replace(case, settled=not_run if position else error)
+        for position, case in enumerate(cases)
+    ]

@@ -1,0 +1,106 @@
+"""The TOML file in which a user lists the failures that they expect."""
+
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from mlconform.adapter import DEVICES
+from mlconform.checking.declare import cases_of
+from mlconform.errors import UsageError, unknown
+from mlconform.outcome import CaseKey
+from mlconform.report.plan import Profile
+from mlconform.spec import Requirement, find_requirement
+
+FORMAT = 1
+_KEYS = ("reason", "case", "device", "versions")
+
+
+@dataclass(frozen=True)
+class KnownFailure:
+    requirement: str
+    reason: str
+    case: str | None = None
+    device: str | None = None
+    versions: str | None = None
+
+    def covers(self, key: CaseKey, profile: Profile) -> bool:
+        return (
+            key.requirement == self.requirement
+            and self.case in (None, key.case)
+            and self.device in (None, key.device)
+            and self._covers_version(profile)
+        )
+
+    def _covers_version(self, profile: Profile) -> bool:
+        if self.versions is None:
+            return True
+        version = next(iter(profile.packages.values()), None)
+        if version is None:
+            raise UsageError(
+                f"The known failure {self.requirement} has `versions`, but the framework's "
+                "version is unknown. Put its installed distribution first in the adapter's "
+                "`packages`."
+            )
+        return SpecifierSet(self.versions).contains(version, prereleases=True)
+
+
+def read_known_failures(path: Path) -> tuple[KnownFailure, ...]:
+    try:
+        return tuple(_entries(tomllib.loads(path.read_text(encoding="utf-8-sig"))))
+    except OSError as error:
+        problem = f"{error.strerror}. Check the path."
+    except UnicodeDecodeError:
+        problem = "It is not UTF-8 text. Save it as UTF-8."
+    except tomllib.TOMLDecodeError as error:
+        problem = (
+            f"It is not valid TOML: {error}. An entry is an [ID] line and a line "
+            'reason = "..."; write [[ID]] for each of several entries with one ID.'
+        )
+    except UsageError as error:
+        problem = str(error)
+    raise UsageError(f"Cannot use the known-failures file {str(path)!r}. {problem}")
+
+
+def _entries(document: dict[str, Any]) -> Iterator[KnownFailure]:
+    version = document.pop("format", FORMAT)
+    if type(version) is not int or version != FORMAT:
+        raise UsageError(
+            f"Its format is {version!r}, and this mlconform reads format {FORMAT}. "
+            "If a newer mlconform wrote it, upgrade."
+        )
+    for name, value in document.items():
+        requirement = find_requirement(name)
+        for table in value if isinstance(value, list) and value else [value]:
+            try:
+                yield _entry(requirement, table)
+            except UsageError as error:
+                raise UsageError(f"In [{name}]: {error}") from None
+
+
+def _entry(requirement: Requirement, table: object) -> KnownFailure:
+    if not isinstance(table, dict):
+        raise UsageError(f'Write a line [{requirement.id}], then a line reason = "...".')
+    for key, value in table.items():
+        if key not in _KEYS:
+            raise UsageError(unknown("key", key, _KEYS))
+        if not isinstance(value, str):
+            raise UsageError(f"`{key}` is {value!r}. Make it one quoted string.")
+    if not table.get("reason", "").strip():
+        raise UsageError('There is no reason. Add reason = "...".')
+    cases = [case.name for case in cases_of(requirement)]
+    for key, choices in (("device", DEVICES), ("case", cases)):
+        if key in table:
+            table[key] = table[key].strip().lower()
+            if table[key] not in choices:
+                raise UsageError(unknown(key, table[key], choices))
+    try:
+        SpecifierSet(table.get("versions", ""))
+    except InvalidSpecifier:
+        raise UsageError(
+            f'`versions` is {table["versions"]!r}. Write a range such as ">=1.2,<2" or "==1.2.3".'
+        ) from None
+    return KnownFailure(requirement.id, **table)

@@ -1,0 +1,91 @@
+"""The report. Its fields are the JSON format: see `schema.json`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+
+from mlconform.adapter import Device
+from mlconform.outcome import Outcome
+from mlconform.spec import Level
+
+
+class ExitStatus(IntEnum):
+    OK = 0
+    BROKEN = 1
+    NO_ANSWER = 2
+
+
+class Conformance(StrEnum):
+    CONFORMANT = "conformant"
+    INCOMPLETE = "incomplete"
+    NOT_CONFORMANT = "not_conformant"
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    name: str
+    outcome: Outcome
+    message: str
+    known_reason: str | None
+    """Set if the case broke and the known-failures file says so."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """One requirement on one device."""
+
+    requirement: str
+    component: str
+    level: Level
+    device: Device
+    outcome: Outcome
+    known: bool
+    message: str
+    rerun: str
+    cases: tuple[CaseResult, ...]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    component: str
+    device: Device
+    verdict: Conformance
+    spec_version: int
+    capabilities: tuple[str, ...]
+    not_applicable: int
+
+
+@dataclass(frozen=True)
+class DeviceNotRun:
+    component: str
+    device: Device
+    reason: str
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One reason why the exit status is not 0."""
+
+    status: ExitStatus
+    message: str
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: str
+    platform: str
+    packages: Mapping[str, str | None]
+
+
+@dataclass(frozen=True)
+class Report:
+    target: str
+    environment: Environment
+    results: tuple[Result, ...]
+    verdicts: tuple[Verdict, ...]
+    devices_not_run: tuple[DeviceNotRun, ...]
+    problems: tuple[Problem, ...]
+
+    @property
+    def exit_status(self) -> ExitStatus:
+        return max((problem.status for problem in self.problems), default=ExitStatus.OK)

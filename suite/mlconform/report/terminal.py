@@ -1,0 +1,132 @@
+"""The report as lines for a terminal. No line is ever read as markup."""
+
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from mlconform.outcome import Outcome
+from mlconform.report.model import CaseResult, Conformance, Report, Result, Verdict
+from mlconform.spec import Level, find_requirement
+
+_VERDICT_COLOURS = {
+    Conformance.CONFORMANT: "green",
+    Conformance.INCOMPLETE: "yellow",
+    Conformance.NOT_CONFORMANT: "red",
+}
+
+
+class Line(NamedTuple):
+    text: str = ""
+    colour: str | None = None
+
+
+def printable(text: str) -> str:
+    """Show control characters, so that an exception's text cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def describe_failure(
+    requirement_id: str, cases: Sequence[CaseResult], rerun: str, *, name_cases: bool
+) -> list[str]:
+    """A heading, what each case saw, where to look, and how to see it again."""
+    requirement = find_requirement(requirement_id)
+    names_by_message: dict[str, list[str]] = defaultdict(list)
+    for case in cases:
+        kind = "" if case.outcome is Outcome.FAILED else f"{case.outcome.upper()}: "
+        names_by_message[kind + case.message].append(case.name)
+    body = [
+        f"[{', '.join(names)}] {message}" if name_cases else message
+        for message, names in names_by_message.items()
+    ]
+    if any(case.outcome is Outcome.FAILED for case in cases):
+        body += [f"Likely cause: {cause}" for cause in requirement.causes]
+    body.append(f"Rerun: {rerun}")
+    heading = f"{requirement.id} {requirement.level}  {requirement.statement}"
+    return [heading, *(textwrap.indent(printable(text), "  ") for text in body)]
+
+
+def render(report: Report, *, details: bool = True) -> Iterator[Line]:
+    """Without `details`, a failure takes one line: pytest has printed the rest."""
+    for line in _lines(report, details):
+        yield line._replace(text=printable(line.text))
+
+
+def _lines(report: Report, details: bool) -> Iterator[Line]:
+    packages = report.environment.packages.items()
+    versions = "".join(f"{name} {version or '(no version)'}, " for name, version in packages)
+    yield Line(f"Target {report.target} ({versions}Python {report.environment.python})")
+    yield Line()
+    for result in sorted(report.results, key=lambda result: result.level is not Level.MUST):
+        yield from _failure(result, details)
+    yield from _known(report.results)
+    yield from _skipped(report.results)
+    for verdict in report.verdicts:
+        yield from _verdict(verdict, report.results)
+    for absent in report.devices_not_run:
+        yield Line(f"{absent.component} on {absent.device}: not run ({absent.reason})")
+    if report.problems:
+        yield Line()
+    for problem in report.problems:
+        yield Line(problem.message, "red")
+
+
+def _failure(result: Result, details: bool) -> Iterator[Line]:
+    cases = [
+        case
+        for case in result.cases
+        if case.outcome is Outcome.ERROR or (case.outcome.broke and not case.known_reason)
+    ]
+    if not cases:
+        return
+    heading, *body = describe_failure(
+        result.requirement, cases, result.rerun, name_cases=len(result.cases) > 1
+    )
+    where = "" if result.device == "cpu" else f" (on {result.device})"
+    yield Line(heading + where, "red" if result.level is Level.MUST else "yellow")
+    # pytest prints nothing of a SHOULD that does not fail the run.
+    if details or result.level is Level.SHOULD:
+        yield from map(Line, body)
+    yield Line()
+
+
+def _known(results: Sequence[Result]) -> Iterator[Line]:
+    lines = []
+    for result in results:
+        for reason in dict.fromkeys(c.known_reason for c in result.cases if c.known_reason):
+            lines.append(Line(f"  {result.requirement} {result.level} ({result.device}): {reason}"))
+    if lines:
+        yield from (Line("Known failures:"), *lines, Line())
+
+
+def _skipped(results: Sequence[Result]) -> Iterator[Line]:
+    for outcome, heading in ((Outcome.UNSUPPORTED, "Unsupported:"), (Outcome.NOT_RUN, "Not run:")):
+        by_reason: dict[str, list[str]] = defaultdict(list)
+        for result in results:
+            if result.outcome is outcome and result.requirement not in by_reason[result.message]:
+                by_reason[result.message].append(result.requirement)
+        if by_reason:
+            yield Line(heading)
+            for reason, names in by_reason.items():
+                listed = ", ".join(names) if len(names) <= 8 else f"{len(names)} requirements"
+                yield Line(f"  {listed}: {reason}")
+            yield Line()
+
+
+def _verdict(verdict: Verdict, results: Sequence[Result]) -> Iterator[Line]:
+    counts = Counter(
+        result.outcome
+        for result in results
+        if (result.component, result.device) == (verdict.component, verdict.device)
+    )
+    tally = [
+        f"{counts[outcome]} {outcome}"
+        for outcome in Outcome
+        if counts[outcome] and outcome is not Outcome.UNSUPPORTED
+    ]
+    tally.append(f"{verdict.not_applicable} did not apply")
+    yield Line(
+        f"{verdict.component} on {verdict.device}: {verdict.verdict} ({', '.join(tally)})",
+        _VERDICT_COLOURS[verdict.verdict],
+    )
+    yield Line(f"  Capabilities covered: {', '.join(verdict.capabilities) or 'none'}")
