@@ -138,12 +138,14 @@ class ModelEma:
             # A buffer may turn infinite at any time; a parameter that does so has diverged.
             guarded = not copied and (is_buffer or not (_is_finite(average) and _is_finite(live)))
             pairs.append(Pair(average, position, copied, guarded))
-        return Blender(pairs, tensors)
+        blender = Blender(pairs, tensors)
+        self._average |= {self._tensors.names[p.position]: p.average for p in blender.pairs}
+        return blender
 
     def average(self) -> dict[str, torch.Tensor]:
         """The average under the model's names, for its `load_state_dict`.
 
-        These are the averager's own tensors, at least float32: the next update changes them.
+        These are the averager's own tensors, at least float32: the next update may change them.
         """
         return {
             name: self._average[self._first_names.get(name, name)] for name in self._tensors.names

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -26,7 +25,7 @@ class Pair(NamedTuple):
 class _Piece(NamedTuple):
     average: torch.Tensor
     position: int
-    index: _Index
+    where: _Index
 
 
 def _pieces(pair: Pair, index: _Index = ()) -> Iterator[_Piece]:
@@ -55,48 +54,59 @@ def _batches(pairs: Sequence[Pair]) -> Iterator[list[_Piece]]:
     yield batch
 
 
-class _Stage:
-    """Flat scratch memory, seen as one view per piece of a batch."""
-
-    def __init__(self, memory: torch.Tensor, batch: Sequence[_Piece]) -> None:
-        sizes = [piece.average.numel() for piece in batch]
-        self.flat = memory[: sum(sizes)]
-        parts = zip(self.flat.split(sizes), batch, strict=True)
-        self.views = [part.view(piece.average.shape) for part, piece in parts]
+def _views(flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Cut `flat` into the shapes of `tensors`."""
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
-@dataclass(frozen=True)
+def _packed(pairs: Sequence[Pair]) -> tuple[torch.Tensor, list[Pair]]:
+    """Move averages into one flat tensor, so that hundreds of buffers cost a few calls."""
+    averages = [pair.average for pair in pairs]
+    flat = torch.cat([average.reshape(-1) for average in averages])
+    moved = zip(pairs, _views(flat, averages), strict=True)
+    return flat, [pair._replace(average=view) for pair, view in moved]
+
+
 class _StagedBatch:
     """Tensors that `lerp` cannot take as they are: another dtype or device, or infinite."""
 
-    pieces: list[_Piece]
-    averages: list[torch.Tensor]
-    live: _Stage
-    guard: _Stage | None
+    def __init__(
+        self, pieces: list[_Piece], stage: torch.Tensor, packed: torch.Tensor | None, joins: bool
+    ) -> None:
+        self._pieces = pieces
+        self._averages = [piece.average for piece in pieces]
+        self._stage = stage
+        self._staged = _views(stage, self._averages)
+        self._packed = packed
+        self._joins = joins and all(average.dim() == 1 for average in self._averages)
 
     def blend(self, tensors: Sequence[torch.Tensor], weight: float) -> None:
-        sources = [tensors[p][index] if index else tensors[p] for _, p, index in self.pieces]
-        torch._foreach_copy_(self.live.views, sources)
-        if self.guard is None:
-            torch._foreach_lerp_(self.averages, self.live.views, weight)
-            return
-        # Flat, so that hundreds of buffers cost five calls, and a GPU is never waited for.
-        torch._foreach_copy_(self.guard.views, self.averages)
-        blended = self.guard.flat.lerp_(self.live.flat, weight)
-        torch.where(blended.isfinite(), blended, self.live.flat, out=blended)
-        torch._foreach_copy_(self.averages, self.guard.views)
+        sources = [tensors[p][where] if where else tensors[p] for _, p, where in self._pieces]
+        if self._joins:
+            torch.cat(sources, out=self._stage)  # Half the cost of copying each vector.
+        else:
+            torch._foreach_copy_(self._staged, sources)
+        if self._packed is None:
+            torch._foreach_lerp_(self._averages, self._staged, weight)
+        else:
+            # No branch on the values, so a GPU is never waited for.
+            self._packed.lerp_(self._stage, weight)
+            torch.where(self._packed.abs() < torch.inf, self._packed, self._stage, out=self._packed)
 
 
-def _staged_batches(pairs: Sequence[Pair]) -> Iterator[_StagedBatch]:
+def _staged_batches(
+    pairs: Sequence[Pair], packed: torch.Tensor | None, same_form: bool
+) -> Iterator[_StagedBatch]:
     """For pairs of one dtype and device. Their batches take turns on the same scratch memory."""
-    size = min(STAGE_ELEMENTS, sum(pair.average.numel() for pair in pairs))
-    live = pairs[0].average.new_empty(size)
-    guard = torch.empty_like(live) if pairs[0].guarded else None
+    total = sum(pair.average.numel() for pair in pairs)
+    scratch = pairs[0].average.new_empty(min(STAGE_ELEMENTS, total))
+    start = 0
     for batch in _batches(pairs):
-        averages = [piece.average for piece in batch]
-        yield _StagedBatch(
-            batch, averages, _Stage(live, batch), None if guard is None else _Stage(guard, batch)
-        )
+        size = sum(piece.average.numel() for piece in batch)
+        part = None if packed is None else packed[start : start + size]
+        yield _StagedBatch(batch, scratch[:size], part, same_form)
+        start += size
 
 
 class Blender:
@@ -110,21 +120,25 @@ class Blender:
             kinds = average.dtype, average.device, live.dtype, live.device
             groups[pair.copied, pair.guarded, *kinds].append(pair)
 
-        self._pairs = pairs
+        self.pairs: list[Pair] = []
+        """As given, except that a guarded average has moved to other memory."""
         self._copied: list[tuple[list[torch.Tensor], list[int]]] = []
         self._direct: list[tuple[list[torch.Tensor], list[int]]] = []
         self._staged: list[_StagedBatch] = []
-        for (copied, guarded, *kinds), group in groups.items():
-            if copied or (not guarded and kinds[:2] == kinds[2:]):
+        for (copied, guarded, *forms), members in groups.items():
+            packed, group = _packed(members) if guarded else (None, members)
+            self.pairs += group
+            same_form = forms[:2] == forms[2:]
+            if copied or (same_form and not guarded):
                 columns = [pair.average for pair in group], [pair.position for pair in group]
                 (self._copied if copied else self._direct).append(columns)
             else:
-                self._staged += _staged_batches(group)
+                self._staged += _staged_batches(group, packed, same_form)
 
     def blend(self, tensors: Sequence[torch.Tensor], decay: float) -> None:
         if decay == 0:
             # A true copy: `lerp` would carry a NaN over from the old average.
-            for pair in self._pairs:
+            for pair in self.pairs:
                 pair.average.copy_(tensors[pair.position])
             return
         for averages, positions in self._direct:

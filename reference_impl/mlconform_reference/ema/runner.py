@@ -97,7 +97,7 @@ class Runner:
             hook.after_step(self)
 
     def validate(self, function: Callable[[nn.Module], Any]) -> Any:
-        """Call `function(model)` in evaluation mode, without gradients, inside the hooks' scopes."""
+        """Call `function(model)` in evaluation mode, without gradients, in the hooks' scopes."""
         with ExitStack() as stack:
             for module in self.model.modules():
                 stack.callback(setattr, module, "training", module.training)

@@ -58,7 +58,7 @@ class KerasAverage(Average):
         self.shell.load_weights(folder / _CHECKPOINT)
 
     def evaluate(self, function: Callable[[], None]) -> None:
-        caller = keras.callbacks.LambdaCallback(on_test_batch_begin=lambda *_: function())
+        caller = keras.callbacks.LambdaCallback(on_test_batch_begin=lambda batch, logs: function())
         batch = np.zeros((1, 5, 2), np.float32)
         self.shell.evaluate(batch, batch, callbacks=[self.swap, caller], verbose=0)
 
@@ -66,7 +66,7 @@ class KerasAverage(Average):
 class KerasEma(EmaAdapter[KerasModel]):
     packages = ("keras", "tensorflow")
     capabilities = (
-        *("tied", "half", "float64", "state", "swap", "managed_swap"),
+        *("tied", "half", "float64", "complex", "state", "swap", "managed_swap"),
         *("loop", "accumulate", "skip_nonfinite"),
     )
     conventions = Conventions(
@@ -99,7 +99,9 @@ class KerasEma(EmaAdapter[KerasModel]):
         variables = {"weight": dense.kernel, "bias": dense.bias}
         live: dict[str, Any] = {}
         callbacks = [
-            keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: live.update(_read(variables))),
+            keras.callbacks.LambdaCallback(
+                on_epoch_end=lambda epoch, logs: live.update(_read(variables))
+            ),
             keras.callbacks.ModelCheckpoint(job.folder / _CHECKPOINT, save_weights_only=True),
         ]
         if job.resume:

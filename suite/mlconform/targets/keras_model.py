@@ -14,6 +14,8 @@ from mlconform import Device
 from mlconform.checking.compare import Array, Arrays
 from mlconform.contracts.ema import Model, Tensor
 
+__all__ = ["KerasModel", "devices_of", "keras", "to_numpy"]
+
 
 def to_numpy(variables: Mapping[str, Any]) -> dict[str, Array]:
     return {
@@ -26,7 +28,7 @@ def devices_of(variables: Iterable[Any]) -> set[str]:
     return {tf.DeviceSpec.from_string(v.value.device).device_type.lower() for v in variables}
 
 
-class Holder(keras.layers.Layer):  # type: ignore[misc]
+class Holder(keras.layers.Layer):
     def call(self, inputs: Any) -> Any:
         return inputs
 

@@ -48,7 +48,7 @@ class _Evaluation(BaseModel):
 
     def forward(self, *inputs: Any, mode: str = "") -> Any:
         self.function()
-        return []
+        return [{}]
 
 
 class _Probe(BaseModel):

@@ -24,7 +24,7 @@ class TimmAverage(TorchAverage):
         self.ema.update(self.model.module)
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
-        return self.ema.module.state_dict()
+        return dict(self.ema.module.state_dict())
 
     def save(self, folder: Path) -> None:
         torch.save(self.ema.state_dict(), folder / "ema.pt")

@@ -102,7 +102,7 @@ class Oracle:
         return f" (decay {decay:.6g}, {before[name][index]:.6g} -> {live[name][index]:.6g})"
 
     def diagnose(self, name: str, got: Array) -> str | None:
-        """Name the familiar mistake, if any, that turns the last update's inputs into `got`."""
+        """Name the familiar mistake, if just one fits, by which the last update gave `got`."""
         if self._last is None or name not in self._last[0]:
             return None
         before, live, decay = self._last[0][name], self._last[1][name], self._last[2]
@@ -113,10 +113,12 @@ class Oracle:
             "This is what swapping decay and 1 - decay gives.": _blend(before, live, 1 - decay),
         }
         tolerance = {name: self.tolerance(name)}
-        for mistake, result in mistakes.items():
-            if is_close(got={name: got}, expected={name: result}, tolerance=tolerance):
-                return mistake
-        return None
+        fitting = [
+            mistake
+            for mistake, result in mistakes.items()
+            if is_close(got={name: got}, expected={name: result}, tolerance=tolerance)
+        ]
+        return fitting[0] if len(fitting) == 1 else None
 
 
 def _blend(average: Array, live: Array, decay: float) -> Array:

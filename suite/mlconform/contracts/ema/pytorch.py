@@ -167,7 +167,7 @@ class TorchModel(Model):
     def _join_process_group(self) -> None:
         if not torch.distributed.is_initialized():
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-            store = torch.distributed.HashStore()
+            store = torch.distributed.HashStore()  # type: ignore[attr-defined]
             torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
             self._owns_process_group = True
 

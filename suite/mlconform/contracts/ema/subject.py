@@ -165,7 +165,7 @@ class Subject:
         call(self.native.load, folder)
 
     def evaluate(self, function: Callable[[], None]) -> None:
-        runs = []
+        runs: list[None] = []
 
         def counted() -> None:
             runs.append(None)

@@ -4,7 +4,13 @@ import numpy as np
 
 from mlconform import Device
 from mlconform.checking.boundary import refuses
-from mlconform.checking.compare import assert_close, assert_identical, assert_present, label
+from mlconform.checking.compare import (
+    assert_close,
+    assert_identical,
+    assert_present,
+    is_close,
+    label,
+)
 from mlconform.checking.declare import case, each, requirement
 from mlconform.checking.signals import NotApplicable, Violation
 from mlconform.contracts.ema.harness import Ema
@@ -162,18 +168,32 @@ def test_a_mix_of_dtypes_makes_no_difference(ema: Ema, device: Device, dtype: st
 
 @requirement("EMA-14", *each("dtype", HALF))
 def test_half_precision_does_not_stall(ema: Ema, device: Device, dtype: str) -> None:
-    # The mean of this many elements shows stochastic rounding's drift to 0.3%.
+    # Both ways and at two distances: in one setting alone, rounding errors can cancel in the mean.
+    assert_mean_moves(ema, device, dtype, starts=(1.0, 1.25), gaps=(0.1, 0.4), updates=200)
+    assert_mean_moves(ema, device, dtype, starts=(1.5, 2.0), gaps=(-0.15, -0.05), updates=400)
+
+
+def assert_mean_moves(
+    ema: Ema,
+    device: Device,
+    dtype: str,
+    starts: tuple[float, float],
+    gaps: tuple[float, float],
+    updates: int,
+) -> None:
+    # The mean of this many elements shows stochastic rounding's drift to 0.4%.
+    size = 16_384
     random = np.random.default_rng(0)
-    start = {"weight": representable(random.uniform(1.0, 1.25, 16_384), dtype)}
-    goal = {"weight": representable(start["weight"] + random.uniform(0.1, 0.4, 16_384), dtype)}
-    weight = parameter("weight", dtype=dtype, values=start["weight"])
-    subject = ema.attach(ema.model([weight], device, still=start), Schedule(0.999))
-    subject.settle()
-    if ema.conventions.start == "zeros":
-        subject.hold(start, blends=4000)
+    weight = parameter("weight", dtype=dtype, values=random.uniform(*starts, size))
+    start = {"weight": weight.values}
+    goal = {"weight": representable(weight.values + random.uniform(*gaps, size), dtype)}
+    subject = ema.build([weight], Schedule(0.999), device)
+    subject.settle(start)
+    if not is_close(got=subject.oracle.expected, expected=start, tolerance=0.1):
+        subject.hold(start, blends=4000)  # Up from a start at zero.
     before = subject.anchor()["weight"].mean(dtype=float)
 
-    subject.hold(goal, blends=200)
+    subject.hold(goal, blends=updates)
 
     due = subject.oracle.expected["weight"].mean() - before
     moved = subject.anchor()["weight"].mean(dtype=float) - before
@@ -181,5 +201,5 @@ def test_half_precision_does_not_stall(ema: Ema, device: Device, dtype: str) -> 
         got={"the mean's movement": moved},
         expected={"the mean's movement": due},
         tolerance=0.05 * abs(due),
-        when=f"over 200 updates of {dtype} weights (decay 0.999)",
+        when=f"from {before:.4g} in {updates} updates (decay 0.999)",
     )
