@@ -1,0 +1,124 @@
+import json
+import os
+import subprocess
+import sys
+import types
+from dataclasses import dataclass
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from mlconform.report.json_view import SCHEMA_FILE
+from mlconform.spec import CONTRACTS_FOLDER
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parents[1]
+SOURCE_ROOTS = [ROOT / "suite", ROOT / "fixtures", ROOT / "reference_impl", TESTS]
+
+
+@dataclass
+class Run:
+    status: int
+    stdout: str
+    stderr: str
+    report: dict | None
+
+    def result(self, requirement, device="cpu"):
+        results = self.report["results"]
+        (found,) = (r for r in results if (r["requirement"], r["device"]) == (requirement, device))
+        return found
+
+    def having(self, *outcomes):
+        return {r["requirement"] for r in self.report["results"] if r["outcome"] in outcomes}
+
+    @property
+    def verdicts(self):
+        return {verdict["device"]: verdict["verdict"] for verdict in self.report["verdicts"]}
+
+
+def take_report(path):
+    """Every report that any test sees is held against the schema."""
+    if not path.exists():
+        return None
+    report = json.loads(path.read_text())
+    jsonschema.validate(report, json.loads(SCHEMA_FILE.read_text()))
+    path.unlink()
+    return report
+
+
+class Project:
+    """A user's folder, in which commands run as real processes."""
+
+    def __init__(self, folder, temporary):
+        self.folder = folder
+        self.temporary = temporary
+        self.environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(map(str, SOURCE_ROOTS)),
+            "TMPDIR": str(temporary),
+        }
+        self.environment.pop("FORCE_COLOR", None)
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return path
+
+    def start(self, *arguments, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.Popen(command, cwd=self.folder, env=self.environment, **options)
+
+    def finish(self, process):
+        try:
+            stdout, stderr = process.communicate(timeout=900)
+        finally:
+            process.kill()
+        return Run(process.returncode, stdout, stderr, take_report(self.folder / "report.json"))
+
+    def python(self, *arguments):
+        return self.finish(self.start(*arguments))
+
+    def mlconform(self, *arguments):
+        return self.python("-P", "-m", "mlconform", *arguments)
+
+    def run(self, *arguments):
+        return self.mlconform("run", "--json=report.json", *arguments)
+
+    def pytest(self, *arguments):
+        # Named like the entry point, which a bare checkout does not have.
+        return self.python("-m", "pytest", "-p", "mlconform.plugin", *arguments)
+
+    def pytest_contracts(self, target, *arguments):
+        options = [f"--mlconform-target={target}", "--mlconform-json=report.json"]
+        return self.pytest("--pyargs", "mlconform.contracts", *options, *arguments)
+
+
+@pytest.fixture
+def project(tmp_path_factory):
+    return Project(tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("tmp"))
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    """Run the contracts on an adapter in this process, which imports torch once for all."""
+
+    def check(adapter, *arguments):
+        module = types.ModuleType("under_test")
+        module.adapter = adapter
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        path = tmp_path / "report.json"
+        options = ["target=under_test:adapter", "in-process", f"json={path}"]
+        status = pytest.main(
+            [
+                *("-q", "--tb=no", "--disable-plugin-autoload", "-p", "no:cacheprovider"),
+                *("-p", "no:unraisableexception", str(CONTRACTS_FOLDER)),
+                *(f"--mlconform-{option}" for option in options),
+                *arguments,
+            ]
+        )
+        return Run(status, "", "", take_report(path))
+
+    return check

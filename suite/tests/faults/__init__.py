@@ -1,0 +1,32 @@
+"""Planted faults: realistic bugs, each of which one requirement must catch."""
+
+import importlib
+import pkgutil
+from dataclasses import dataclass
+
+from mlconform.checking.declare import cases_of
+from mlconform.spec import find_requirement
+
+
+@dataclass(frozen=True)
+class Fault:
+    requirement: str
+    cases: frozenset
+    name: str
+    adapter: type
+
+
+_planted = []
+
+
+def plant(requirement, cases, name, adapters):
+    """Each adapter must fail all of `cases`. None stands for every case of the requirement."""
+    cases = frozenset(cases or (case.name for case in cases_of(find_requirement(requirement))))
+    for variant, adapter in adapters.items():
+        _planted.append(Fault(requirement, cases, f"{requirement}-{name}-{variant}", adapter))
+
+
+def all_faults():
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        importlib.import_module(module.name)
+    return sorted(_planted, key=lambda fault: fault.name)

@@ -1,0 +1,117 @@
+import torch
+
+from faults.ema import PerTensor, fault
+from mlconform.contracts.ema import Conventions
+from mlconform_reference.ema import ModelEma
+
+
+@fault("EMA-07", "many")
+class LosesTheTensorsPastOneLaunch(PerTensor):
+    def pairs(self, tensors):
+        return super().pairs(tensors)[:110]
+
+
+@fault("EMA-07", "odd-shapes")
+class SkipsScalars(PerTensor):
+    def pairs(self, tensors):
+        return [pair for pair in super().pairs(tensors) if pair[0].dim()]
+
+
+@fault("EMA-07", "large")
+class LosesTheLastChunksRemainder(PerTensor):
+    def blend_floats(self, average, live, decay):
+        whole = slice(len(average) // 65536 * 65536 or None)
+        super().blend_floats(average[whole], live[whole], decay)
+
+
+@fault("EMA-07", "frozen")
+class PairsAllAveragesWithTrainableWeights(PerTensor):
+    def pairs(self, tensors):
+        trainable = [tensor for tensor in tensors if tensor.requires_grad]
+        return list(zip(self._average.values(), trainable, strict=False))
+
+
+@fault("EMA-08")
+class WalksTheStateDict(PerTensor):
+    def pairs(self, tensors):
+        return list(zip(self.average().values(), tensors, strict=True))
+
+
+@fault("EMA-09")
+class WalksOnlyParameters(PerTensor):
+    def pairs(self, tensors):
+        return [pair for pair in super().pairs(tensors) if isinstance(pair[1], torch.nn.Parameter)]
+
+
+@fault("EMA-09", "rebound")
+class CachesTheLiveTensors(PerTensor):
+    def pairs(self, tensors):
+        return vars(self).setdefault("cached", super().pairs(tensors))
+
+
+BLENDS_INTEGERS = Conventions(float_buffers="averaged", other_buffers="averaged")
+
+
+@fault("EMA-10", "values-held", conventions=BLENDS_INTEGERS)
+class BlendsIntegersAndSaysSo(PerTensor):
+    def blend_others(self, average, live, decay):
+        average.copy_(decay * average + (1 - decay) * live)
+
+
+@fault("EMA-10", "values-held")
+class PassesIntegersThroughFloat32(PerTensor):
+    def blend_others(self, average, live, decay):
+        average.copy_(live.float())
+
+
+@fault("EMA-10", "policy")
+class LeavesIntegersAlone(PerTensor):
+    def blend_others(self, average, live, decay):
+        pass
+
+
+@fault("EMA-11")
+class LerpsEverything(PerTensor):
+    def blend_floats(self, average, live, decay):
+        average.lerp_(live, 1 - decay)
+
+
+@fault("EMA-12")
+class TakesComplexForIntegers(PerTensor):
+    def is_float(self, tensor):
+        return tensor.is_floating_point()
+
+
+@fault("EMA-13", "transposed", "channels_last")
+class UpdatesAReshapedCopy(PerTensor):
+    def blend_floats(self, average, live, decay):
+        average.reshape(-1).lerp_(live.reshape(-1), 1 - decay)
+
+
+@fault("EMA-13", "strided")
+class ReadsTheStorageAsIfDense(PerTensor):
+    def blend_floats(self, average, live, decay):
+        average.lerp_(live.as_strided(average.shape, average.stride()), 1 - decay)
+
+
+@fault("EMA-13", "float64", "bfloat16", "float16")
+class UpdatesOnlyTheFirstDtypesGroup(PerTensor):
+    def pairs(self, tensors):
+        return [pair for pair in super().pairs(tensors) if pair[1].dtype == tensors[0].dtype]
+
+
+@fault("EMA-14")
+class AveragesInTheWeightsDtype(ModelEma):
+    def update(self):
+        super().update()
+        for name, live in self._model.named_parameters():
+            self._average[name].copy_(self._average[name].to(live.dtype))
+
+
+@fault("EMA-14", "float16")
+class RoundsEachProductToHalf(PerTensor):
+    """Its errors happen to cancel in the mean on the way up from 1."""
+
+    def blend(self, tensors, decay):
+        for average, live in self.pairs(tensors):
+            average.copy_(decay * average.to(live.dtype) + (1 - decay) * live)

@@ -1,0 +1,46 @@
+"""Every case of every requirement can fail, by its own assertion."""
+
+import pytest
+
+from faults import all_faults
+from faults.ema import SCHEDULES, PerTensor
+from mlconform.checking.declare import cases_of
+from mlconform.spec import specs
+
+FAULTS = all_faults()
+REQUIREMENTS = [each for spec in specs().values() for each in spec.requirements.values()]
+
+
+@pytest.mark.parametrize("requirement", REQUIREMENTS, ids=lambda requirement: requirement.id)
+def test_every_case_has_a_fault(requirement):
+    cases = {case.name for case in cases_of(requirement)}
+    caught = {
+        case for fault in FAULTS if fault.requirement == requirement.id for case in fault.cases
+    }
+    assert cases
+    assert caught == cases
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
+def test_fault_is_caught(check, fault):
+    run = check(fault.adapter, "--mlconform-strict", f"--mlconform-requirement={fault.requirement}")
+
+    cases = [case for result in run.report["results"] for case in result["cases"]]
+    # An exception would only show that the fault is badly written.
+    failed = {
+        case["name"]
+        for case in cases
+        if case["outcome"] == "failed" and "() raised:" not in case["message"]
+    }
+    assert fault.cases <= failed
+    assert run.status == 1
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_the_base_of_the_faults_is_sound(check, schedule):
+    adapter = type("Sound", (SCHEDULES[schedule],), {"averager": PerTensor})
+
+    run = check(adapter, "--mlconform-strict")
+
+    assert run.status == 0
+    assert len(run.having("passed")) == 32

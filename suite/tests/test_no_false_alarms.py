@@ -1,0 +1,62 @@
+"""Correct implementations pass, however they are built."""
+
+import pytest
+
+from faults.ema import ConstantEma
+from mlconform.contracts.ema import Conventions
+from mlconform.spec import specs
+from mlconform.targets.reference_ema import ReferenceEma
+from mlconform_reference.ema import InverseRamp, ModelEma
+from toys import sound
+
+
+class InverseRampEma(ReferenceEma):
+    conventions = Conventions(float_buffers="copied", other_buffers="copied")
+    capabilities = ReferenceEma.capabilities - {"jump"}
+
+    def averager(self, *args, **options):
+        return ModelEma(*args, **options, buffers="copy")
+
+    def decay(self, nominal):
+        return InverseRamp(nominal, offset=2)
+
+    def declared_decay(self, nominal, update):
+        return min(nominal, update / (2 + update))
+
+
+def test_the_reference_passes_every_requirement(project):
+    run = project.run("--strict")
+
+    assert run.status == 0, run.stdout
+    assert run.having("passed") == {name for spec in specs().values() for name in spec.requirements}
+    assert set(run.verdicts.values()) == {"conformant"}
+
+
+@pytest.mark.parametrize("adapter", [ConstantEma, InverseRampEma])
+def test_the_reference_passes_in_other_configurations(check, adapter):
+    run = check(adapter, "--mlconform-strict")
+
+    assert run.status == 0
+    assert len(run.having("passed")) == 32
+
+
+@pytest.mark.parametrize(
+    ("adapter", "broken"),
+    [
+        (sound.Minimal, set()),
+        (sound.Full, set()),
+        (sound.StartsFromZeros, set()),
+        (sound.SlowStarter, set()),
+        (sound.WritesBack, set()),
+        (sound.OncePerEpoch, set()),
+        (sound.ReadsInTheModelsDtype, set()),
+        # Dividing a rounded sum really does not give the constant back.
+        (sound.Debiased, {"EMA-05"}),
+    ],
+)
+def test_unusual_conventions_are_not_blamed(check, adapter, broken):
+    run = check(adapter)
+
+    bad = [r for r in run.report["results"] if r["outcome"] not in ("passed", "unsupported")]
+    assert {result["requirement"] for result in bad} == broken, [r["message"] for r in bad]
+    assert run.verdicts == {"cpu": "conformant"}

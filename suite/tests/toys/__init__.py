@@ -1,0 +1,1 @@
+"""Targets in plain NumPy: quick to start, and built quite unlike the reference."""
