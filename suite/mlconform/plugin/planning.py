@@ -21,9 +21,10 @@ class Target(Protocol):
 
 def make_plan(settings: Settings, target: Target, selected: Collection[CaseKey]) -> Plan:
     _require_what_was_asked_for(settings, target.profiles)
-    cases: list[PlannedCase] = []
+    cases: dict[CaseKey, PlannedCase] = {}
     for component, profile in target.profiles.items():
         planned = sorted(_cases(settings, component, profile, selected), key=lambda c: c.key)
+        cases |= {case.key: case for case in planned}
         for device in profile.devices:
             on_device = [
                 case
@@ -32,11 +33,9 @@ def make_plan(settings: Settings, target: Target, selected: Collection[CaseKey])
                 and not case.settled
                 and (case.key.device if case.per_device else profile.devices[0]) == device
             ]
-            if on_device:
-                cases += _after_smoke_call(on_device, target.smoke(component, device))
-        started = {case.key for case in cases}
-        cases += [case for case in planned if case.key not in started]
-    return Plan(target.profiles, {case.key: case for case in cases})
+            if on_device and (smoke := target.smoke(component, device)).outcome != Outcome.PASSED:
+                cases |= _after_failed_smoke_call(on_device, smoke)
+    return Plan(target.profiles, cases)
 
 
 def _require_what_was_asked_for(settings: Settings, profiles: Mapping[str, Profile]) -> None:
@@ -84,17 +83,17 @@ def _unsupported(needs: Collection[str], profile: Profile) -> Finding | None:
     return None
 
 
-def _after_smoke_call(cases: list[PlannedCase], smoke: Finding) -> list[PlannedCase]:
-    """A failed smoke call is one error, not the same failure in every requirement."""
-    if smoke.outcome is Outcome.PASSED:
-        return cases
+def _after_failed_smoke_call(
+    cases: list[PlannedCase], smoke: Finding
+) -> dict[CaseKey, PlannedCase]:
+    """One error, not the same failure in every requirement."""
     error = Finding(
         Outcome.ERROR,
         "The contract's first, simplest call failed, so no check ran. "
         f"Fix this in the adapter and run again.\n{smoke.message}",
     )
     not_run = Finding(Outcome.NOT_RUN, "The contract's first call failed.")
-    return [
-        dataclasses.replace(case, settled=not_run if position else error)
+    return {
+        case.key: dataclasses.replace(case, settled=not_run if position else error)
         for position, case in enumerate(cases)
-    ]
+    }

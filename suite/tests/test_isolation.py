@@ -1,0 +1,158 @@
+"""A hang, a crash or an exit is one result, and nothing outlives the run."""
+
+import os
+import signal
+import time
+
+import psutil
+import pytest
+
+from mlconform.errors import UsageError
+from mlconform.plugin.isolation import supervisor
+from mlconform.settings import Settings
+
+# EMA-32 is the one that misbehaves; the other two run before and after it.
+THREE = ["--requirement=EMA-31", "--requirement=EMA-32", "--requirement=EMA-07"]
+WORKERS = pytest.mark.parametrize("workers", ["0", "2"], ids=["serial", "xdist"])
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return value
+
+
+def survivors(project):
+    """The processes that the target noted, and any other that works in the project's folder."""
+    noted = set(map(int, (project.folder / "pids").read_text().split()))
+    return [
+        process
+        for process in psutil.process_iter(["status", "cwd"])
+        if (process.pid in noted or process.info["cwd"] == str(project.folder))
+        and process.info["status"] != psutil.STATUS_ZOMBIE
+    ]
+
+
+def leftovers(project):
+    return survivors(project) + list(project.temporary.glob("mlconform-*"))
+
+
+@WORKERS
+@pytest.mark.parametrize(
+    ("target", "outcome", "evidence"),
+    [
+        ("hangs", "hung", "in spin_in_c"),
+        ("segfaults", "crashed", "died of SIGSEGV"),
+        ("exits", "crashed", "SystemExit: 0"),
+        ("exits_at_once", "crashed", "exited with status 0"),
+        ("is_killed", "crashed", "died of SIGKILL"),
+        ("interrupts_itself", "crashed", "exited with status 2"),
+    ],
+)
+def test_it_is_one_result_and_the_run_goes_on(project, workers, target, outcome, evidence):
+    timeout = ["--timeout=5"] if outcome == "hung" else []
+
+    run = project.run(f"toys.unruly:{target}", *THREE, *timeout, "-n", workers)
+
+    assert run.result("EMA-32")["outcome"] == outcome
+    assert evidence in run.result("EMA-32")["message"]
+    assert "/mlconform/" not in run.result("EMA-32")["message"]
+    assert run.having("passed") == {"EMA-07", "EMA-31"}
+    assert (run.status, run.verdicts) == (1, {"cpu": "not_conformant"})
+    assert not leftovers(project)
+
+
+def test_a_segfault_comes_with_its_stack(project):
+    run = project.run("toys.unruly:segfaults", "--requirement=EMA-32")
+
+    assert "in string_at" in run.stdout
+    assert "unruly.py" in run.stdout
+
+
+def test_a_crash_can_be_a_known_failure(project):
+    project.write("known.toml", '[EMA-32]\nreason = "It segfaults."')
+
+    run = project.run("toys.unruly:segfaults", *THREE, "--known-failures=known.toml")
+
+    assert (run.status, run.result("EMA-32")["known"]) == (0, True)
+
+
+@WORKERS
+def test_children_of_a_passing_check_end_with_the_run(project, workers):
+    run = project.run("toys.unruly:leaks_children", *THREE, "-n", workers)
+
+    assert run.status == 0
+    assert not leftovers(project)
+
+
+def test_slow_answers_are_no_hang(project):
+    # Five models at 0.8 s each.
+    run = project.run("toys.unruly:Slow", "--requirement=EMA-05", "--timeout=3")
+
+    assert run.result("EMA-05")["outcome"] == "passed"
+
+
+def test_the_import_is_not_on_the_clock(project):
+    project.write("slow.py", "import time\ntime.sleep(4)\nfrom toys.sound import Minimal")
+
+    assert project.run("slow.py:Minimal", "--requirement=EMA-31", "--timeout=3").status == 0
+
+
+def test_an_import_that_never_ends_is_given_up(tmp_path, monkeypatch):
+    (tmp_path / "stuck.py").write_text("import time\ntime.sleep(600)")
+    monkeypatch.setattr(supervisor, "IMPORT_SECONDS", 1)
+    subject = supervisor.Supervisor(Settings(f"{tmp_path}/stuck.py:x", timeout=1), ["ema"])
+
+    with pytest.raises(UsageError, match="No answer in 2 s"):
+        subject.start()
+    subject.close()
+
+
+def start_hanging(project, *command):
+    process = project.start(*command, start_new_session=True)
+    eventually((project.folder / "pids").exists)
+    return process
+
+
+@WORKERS
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
+def test_an_interrupt_leaves_nothing(project, workers, number):
+    command = ["-m", "mlconform", "run", "toys.unruly:hangs", *THREE, "-n", workers]
+    process = start_hanging(project, *command)
+
+    os.killpg(process.pid, number)  # As a terminal or a CI job does.
+    run = project.finish(process)
+
+    assert run.status == 2
+    assert "nterrupted" in run.stdout + run.stderr
+    assert "Traceback" not in run.stdout + run.stderr
+    eventually(lambda: not leftovers(project))
+
+
+def test_an_interrupt_keeps_the_results_so_far(project):
+    command = ["-m", "mlconform", "run", "toys.unruly:hangs", *THREE, "--json=report.json"]
+    process = start_hanging(project, *command)
+
+    process.send_signal(signal.SIGINT)
+    run = project.finish(process)
+
+    assert run.having("passed") == {"EMA-31"}
+    assert (run.report["exit_status"], run.verdicts) == (2, {"cpu": "incomplete"})
+    assert not leftovers(project)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "sigkill"])
+def test_nothing_outlives_plain_pytest(project, number):
+    process = start_hanging(
+        project,
+        *("-m", "pytest", "-p", "mlconform.plugin", "--pyargs", "mlconform.contracts"),
+        *("--mlconform-target=toys.unruly:hangs", "--mlconform-requirement=EMA-32"),
+    )
+    assert survivors(project)
+
+    process.send_signal(number)
+    project.finish(process)
+
+    eventually(lambda: not leftovers(project))

@@ -1,0 +1,41 @@
+"""Each real framework fails exactly what its known-failures file says, and each has a proof."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+from mlconform.loading import shipped_targets
+from mlconform.report.known_failures import read_known_failures
+
+TESTS = Path(__file__).parent
+pytestmark = pytest.mark.parametrize("target", sorted(shipped_targets().keys() - {"reference"}))
+
+
+def known_failures_file(target):
+    return TESTS / "known_failures" / f"{target}.toml"
+
+
+def test_its_failures_are_the_known_ones(project, target):
+    path = known_failures_file(target)
+
+    run = project.run(target, "--strict", "--device=cpu", f"--known-failures={path}")
+
+    assert run.status == 0, run.stdout + run.stderr
+    assert not run.having("not_run")
+    # A run accepts an entry without a case while any one case fails; here all must.
+    for entry in read_known_failures(path):
+        for case in run.result(entry.requirement)["cases"]:
+            assert entry.case not in (None, case["name"]) or case["outcome"] == "failed"
+
+
+def test_each_failure_has_a_reproduction_that_stands_alone(target):
+    source = (TESTS / "findings" / f"test_{target.replace('-', '_')}_findings.py").read_text()
+
+    functions = [node.name for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
+    matches = (re.match(r"test_([a-z]+)_(\d+)_", name) for name in functions)
+    reproduced = {f"{match[1].upper()}-{match[2]}" for match in matches if match}
+
+    assert reproduced == {e.requirement for e in read_known_failures(known_failures_file(target))}
+    assert "mlconform" not in source

@@ -1,0 +1,45 @@
+"""The specs are whole, and agree with the checks."""
+
+import pytest
+
+from mlconform.checking.declare import cases_of, checks_of
+from mlconform.spec import CONTRACTS_FOLDER, specs
+
+pytestmark = pytest.mark.parametrize("spec", specs().values(), ids=list(specs()))
+
+
+def test_ids_count_up_without_a_gap(spec):
+    numbers = [int(name.rpartition("-")[2]) for name in spec.requirements]
+
+    assert numbers == list(range(1, len(numbers) + 1))
+
+
+def test_every_requirement_is_explained(spec):
+    for requirement in spec.requirements.values():
+        assert requirement.causes
+        assert all(
+            t.endswith(".") for t in (requirement.statement, requirement.why, *requirement.causes)
+        )
+        assert 1 <= requirement.since <= spec.version
+
+
+def test_every_requirement_has_cases_of_distinct_names(spec):
+    for requirement in spec.requirements.values():
+        names = [case.name for case in cases_of(requirement)]
+        assert names
+        assert len(names) == len({name.lower() for name in names if name.islower()})
+
+
+def test_every_needed_capability_is_defined(spec):
+    for requirement in spec.requirements.values():
+        needs = {
+            *requirement.needs,
+            *(need for case in cases_of(requirement) for need in case.needs),
+        }
+        assert needs <= spec.capabilities.keys()
+
+
+def test_every_test_function_of_a_contract_is_a_check(spec):
+    sources = (path.read_text() for path in (CONTRACTS_FOLDER / spec.component).glob("test_*.py"))
+
+    assert sum(text.count("\ndef test_") for text in sources) == len(checks_of(spec.component))
