@@ -1,7 +1,6 @@
 """Time one EMA update of the reference beside its peers, and count what it allocates.
 
-Run it with `tox -e benchmark`. All contenders take turns in one process, so that a change in the
-machine's load meets them alike.
+All contenders take turns in one process, so that a change in the machine's load meets them alike.
 """
 
 import argparse

@@ -2,11 +2,13 @@
 
 import pytest
 
-from faults.ema import ConstantEma
+from faults.ema import SCHEDULES, ConstantEma
+from faults.ema.recurrence import SwapsDecayAndMomentum
+from faults.ema.tensors import WalksTheStateDict
 from mlconform.contracts.ema import Conventions
 from mlconform.spec import specs
 from mlconform.targets.reference_ema import ReferenceEma
-from mlconform_reference.ema import InverseRamp, ModelEma
+from mlconform_reference.ema import EmaHook, InverseRamp, ModelEma
 from toys import sound
 
 
@@ -38,6 +40,32 @@ def test_the_reference_passes_in_other_configurations(check, adapter):
 
     assert run.status == 0
     assert len(run.having("passed")) == 32
+
+
+@pytest.mark.parametrize("schedule", ["ramp", "constant"])
+def test_a_wrong_recurrence_is_not_blamed_on_features_that_work(check, schedule):
+    class RunsAhead(ModelEma):
+        def _next_decay(self):
+            return 0.9 * super()._next_decay()
+
+    class Hook(EmaHook):
+        def __init__(self, decay, **options):
+            super().__init__(lambda t: 0.9 * (decay(t) if callable(decay) else decay), **options)
+
+    run = check(type("Wrong", (SCHEDULES[schedule],), {"averager": RunsAhead, "ema_hook": Hook}))
+
+    about_the_arithmetic = {"EMA-01", "EMA-02", "EMA-07", "EMA-14", "EMA-27", "EMA-30"}
+    assert run.having("failed") == about_the_arithmetic
+    assert len(run.having("passed")) == 32 - len(about_the_arithmetic)
+
+
+def test_a_wrong_recurrence_does_not_excuse_a_second_fault(check):
+    class Both(WalksTheStateDict, SwapsDecayAndMomentum):
+        pass
+
+    run = check(type("Wrong", (ConstantEma,), {"averager": Both}), "-k", "EMA-08")
+
+    assert run.having("failed") == {"EMA-08"}
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,12 @@ from mlconform_reference.ema.hook import Hook, Priority
 from mlconform_reference.ema.model_tensors import ModelChangedError
 from mlconform_reference.ema.optimizer_hook import OptimizerHook
 from mlconform_reference.ema.runner import Runner
-from mlconform_reference.ema.schedules import ExponentialRamp, InverseRamp
+from mlconform_reference.ema.schedules import Decay, ExponentialRamp, InverseRamp
 
 __all__ = [
     "CheckpointError",
     "CheckpointHook",
+    "Decay",
     "EmaHook",
     "ExponentialRamp",
     "Hook",

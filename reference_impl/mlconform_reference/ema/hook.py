@@ -40,6 +40,9 @@ class Hook:
     def after_step(self, runner: "Runner") -> None:
         """The optimiser has changed the weights: not on a micro-batch, nor on a skipped step."""
 
+    def after_last_batch(self, runner: "Runner") -> None:
+        """Comes before validation."""
+
     def around_validation(self, runner: "Runner") -> AbstractContextManager[object]:
         return nullcontext()
 

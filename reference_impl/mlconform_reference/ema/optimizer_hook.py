@@ -49,7 +49,14 @@ class OptimizerHook(Hook):
     def after_batch(self, runner: Runner) -> None:
         self._scaler.scale(runner.loss / self._accumulate).backward()
         self._pending += 1
-        if self._pending == self._accumulate or runner.is_last_batch:
+        if self._pending == self._accumulate:
+            self._end_window(runner)
+
+    def after_last_batch(self, runner: Runner) -> None:
+        self._end_window(runner)
+
+    def _end_window(self, runner: Runner) -> None:
+        if self._pending:
             self._step(runner)
             runner.optimizer.zero_grad()
             self._pending = 0

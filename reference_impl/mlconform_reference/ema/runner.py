@@ -14,8 +14,6 @@ from mlconform_reference.ema.hook import Hook
 from mlconform_reference.ema.model_tensors import describe_mismatch, shapes, unwrapped
 from mlconform_reference.ema.schedules import checked_count
 
-_END = object()
-
 
 class Runner:
     """Runs epochs of `loss(model, batch)`. Among the hooks, an `OptimizerHook` does the training.
@@ -24,7 +22,6 @@ class Runner:
         epoch: The epochs finished.
         step: The optimiser steps taken.
         loss: The current batch's loss.
-        is_last_batch: Whether the current batch ends its epoch.
         metrics: What `validate` last returned.
     """
 
@@ -41,7 +38,6 @@ class Runner:
         self.epoch = 0
         self.step = 0
         self.loss = torch.zeros(())
-        self.is_last_batch = False
         self.metrics: Any = None
         self._compute_loss = loss
 
@@ -75,20 +71,19 @@ class Runner:
         self.model.train()
         for hook in self.hooks:
             hook.before_epoch(self)
-        # One batch ahead, so that a loader needs no length for its last batch to be known.
-        remaining = iter(batches)
-        upcoming = next(remaining, _END)
-        if upcoming is _END:
+        is_empty = True
+        for batch in batches:
+            is_empty = False
+            self.loss = self._compute_loss(self.model, batch)
+            for hook in self.hooks:
+                hook.after_batch(self)
+        if is_empty:
             raise ValueError(
                 f"Epoch {self.epoch + 1} has no batches. Pass something that can be iterated "
                 "again, such as a DataLoader, and is not empty."
             )
-        while (batch := upcoming) is not _END:
-            self.loss = self._compute_loss(self.model, batch)
-            upcoming = next(remaining, _END)
-            self.is_last_batch = upcoming is _END
-            for hook in self.hooks:
-                hook.after_batch(self)
+        for hook in self.hooks:
+            hook.after_last_batch(self)
 
     def count_step(self) -> None:
         """For the hook that steps the optimiser: tell all hooks that the weights have changed."""

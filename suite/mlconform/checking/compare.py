@@ -43,12 +43,16 @@ def _gaps(got: Array, expected: Array, allowed: Array | float) -> Array:
         return np.where(wrong, np.nan_to_num(gap, nan=np.inf), 0.0)
 
 
-def is_close(*, got: Arrays, expected: Arrays, tolerance: Tolerance) -> bool:
+def holds(assertion: Callable[[], None]) -> bool:
     try:
-        assert_close(got=got, expected=expected, tolerance=tolerance, when="")
+        assertion()
     except Violation:
         return False
     return True
+
+
+def is_close(*, got: Arrays, expected: Arrays, tolerance: Tolerance) -> bool:
+    return holds(lambda: assert_close(got=got, expected=expected, tolerance=tolerance, when=""))
 
 
 def assert_close(

@@ -7,8 +7,16 @@ from typing import Any
 import numpy as np
 
 from mlconform import Device
-from mlconform.checking.compare import Arrays
-from mlconform.contracts.ema import Average, Conventions, EmaAdapter, Job, Schedule, Tensor, Trained
+from mlconform.contracts.ema import (
+    Arrays,
+    Average,
+    Conventions,
+    EmaAdapter,
+    Job,
+    Schedule,
+    Tensor,
+    Trained,
+)
 
 # `keras` comes from there, where its back end is chosen before it is imported.
 from mlconform.targets.keras_model import KerasModel, devices_of, keras, to_numpy

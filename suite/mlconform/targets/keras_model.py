@@ -11,13 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from mlconform import Device
-from mlconform.checking.compare import Array, Arrays
-from mlconform.contracts.ema import Model, Tensor
+from mlconform.contracts.ema import Arrays, Model, Tensor
 
 __all__ = ["KerasModel", "devices_of", "keras", "to_numpy"]
 
 
-def to_numpy(variables: Mapping[str, Any]) -> dict[str, Array]:
+def to_numpy(variables: Mapping[str, Any]) -> Arrays:
     return {
         name: v.numpy().astype("float32" if v.dtype == "bfloat16" else v.dtype)
         for name, v in variables.items()

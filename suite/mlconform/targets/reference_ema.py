@@ -18,7 +18,6 @@ from mlconform.contracts.ema.pytorch import (
     to_numpy,
 )
 from mlconform_reference import ema as reference
-from mlconform_reference.ema.schedules import Decay
 
 
 class ReferenceAverage(TorchAverage):
@@ -58,7 +57,7 @@ class ReferenceEma(TorchAdapter):
     averager = reference.ModelEma
     ema_hook = reference.EmaHook
 
-    def decay(self, nominal: float) -> Decay:
+    def decay(self, nominal: float) -> reference.Decay:
         return reference.ExponentialRamp(nominal)
 
     def declared_decay(self, nominal: float, update: int) -> float:

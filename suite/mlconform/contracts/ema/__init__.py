@@ -1,5 +1,6 @@
 """The EMA contract: what an adapter imports. For PyTorch, `.pytorch` does half of the work."""
 
+from mlconform.checking.compare import Arrays
 from mlconform.contracts.ema.protocol import (
     Average,
     Conventions,
@@ -13,6 +14,7 @@ from mlconform.contracts.ema.protocol import (
 )
 
 __all__ = [
+    "Arrays",
     "Average",
     "Conventions",
     "EmaAdapter",

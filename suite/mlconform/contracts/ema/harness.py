@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import tempfile
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -10,13 +11,13 @@ from typing import Any
 
 from mlconform.adapter import Device
 from mlconform.checking.boundary import arrange, call
-from mlconform.checking.compare import received
+from mlconform.checking.compare import Arrays, is_close, received
 from mlconform.contracts.ema.declared import Decays
 from mlconform.contracts.ema.live_model import LiveModel
 from mlconform.contracts.ema.loop_oracle import Simulated, simulate
 from mlconform.contracts.ema.protocol import Clock, EmaAdapter, Job, Schedule, Tensor, Trained
 from mlconform.contracts.ema.subject import Subject
-from mlconform.contracts.ema.tensors import draw
+from mlconform.contracts.ema.tensors import draw, representable
 from mlconform.errors import ProtocolError
 from mlconform_fixtures.trajectories import Trajectory
 
@@ -41,11 +42,56 @@ class Ema(ExitStack):
         self.callback(arrange, model.native.close)
         return model
 
-    def attach(self, model: LiveModel, schedule: Schedule) -> Subject:
-        return Subject(self.adapter, model, schedule)
+    def attach(self, model: LiveModel, schedule: Schedule, plain: Sequence[Tensor] = ()) -> Subject:
+        """`plain` is the model without the feature under test.
 
-    def build(self, tensors: Sequence[Tensor], schedule: Schedule, device: Device) -> Subject:
-        return self.attach(self.model(tensors, device), schedule)
+        A wrong value is then held against that feature only if the plain model does not get the
+        same one. A wrong recurrence is EMA-01's to report, not that of every other check.
+        """
+        subject = Subject(self.adapter, model, schedule)
+        subject.is_general_fault = functools.partial(self._plain_is_as_wrong, subject, plain)
+        return subject
+
+    def build(
+        self,
+        tensors: Sequence[Tensor],
+        schedule: Schedule,
+        device: Device,
+        plain: Sequence[Tensor] = (),
+    ) -> Subject:
+        return self.attach(self.model(tensors, device), schedule, plain)
+
+    def _plain_is_as_wrong(
+        self, subject: Subject, plain: Sequence[Tensor], name: str, average: Arrays
+    ) -> bool:
+        if not any(tensor.name == name for tensor in plain):
+            return False
+        twin = self._replayed(subject, plain)
+        twins = twin.read()
+        if name not in average or name not in twins:
+            return name not in average and name not in twins
+        due, tolerance = {name: twin.oracle.expected[name]}, {name: twin.oracle.tolerance(name)}
+        return not is_close(got=twins, expected=due, tolerance=tolerance) and is_close(
+            got={name: average[name].real},
+            expected={name: twins[name]},
+            tolerance={name: tolerance[name] + subject.oracle.tolerance(name)},
+        )
+
+    def _replayed(self, subject: Subject, tensors: Sequence[Tensor]) -> Subject:
+        """A fresh average of `tensors`, taken alone through all that `subject` has been through."""
+
+        def converted(values: Arrays) -> Arrays:
+            return {t.name: representable(values[t.name].real, t.dtype) for t in tensors}
+
+        start = converted(subject.start)
+        tensors = [dataclasses.replace(tensor, values=start[tensor.name]) for tensor in tensors]
+        twin = self.build(tensors, subject.decays.schedule, subject.model.device)
+        for event in subject.history:
+            if isinstance(event, int):
+                twin.jump(event)
+            else:
+                twin.update(converted(event))
+        return twin
 
     def folder(self) -> Path:
         return Path(self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))

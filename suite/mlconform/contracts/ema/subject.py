@@ -25,10 +25,14 @@ class Subject:
         self.model = model
         self.decays = Decays(adapter, schedule)
         self.calls = 0
+        self.history: list[Arrays | int] = []
+        """The live weights at each call, and the target of each jump."""
+        self.is_general_fault: Callable[[str, Arrays], bool] = lambda name, average: False
+        """Whether a wrong tensor would be just as wrong without the feature under test."""
         self._adapter = adapter
         self._live: Arrays = model.read()
-        self._start = self._live
-        self.oracle = Oracle(model.tensors, self._start, adapter.conventions, schedule.decay)
+        self.start = self._live
+        self.oracle = Oracle(model.tensors, self.start, adapter.conventions, schedule.decay)
         self.native: Average = call(adapter.average, model.native, schedule)
         if not isinstance(self.native, Average):
             raise ProtocolError(f"average() returned {self.native!r}. Return an Average.")
@@ -64,7 +68,7 @@ class Subject:
         values = self.model.values_at(self.calls + 1)
         if not self.oracle.blends:
             # Then it is all one whether "its first value" is from construction or a first copy.
-            values |= {name: self._start[name] for name in self.oracle.names("kept")}
+            values |= {name: self.start[name] for name in self.oracle.names("kept")}
         return values
 
     def update(self, values: Arrays | None = None) -> None:
@@ -76,6 +80,7 @@ class Subject:
     def _call(self) -> None:
         call(self.native.update)
         self.calls += 1
+        self.history.append(self._live)
         self.oracle.update(self._live, self.decays.at(self.calls))
 
     def steps(self, blends: int) -> range:
@@ -104,11 +109,15 @@ class Subject:
         if remaining <= 0:
             return
         if "jump" in self._adapter.capabilities:
-            self.calls += remaining
-            call(self.native.jump, self.calls)
+            self.jump(self.calls + remaining)
         else:
             self._hold(self._live, min(remaining, _LONGEST_WARM_UP_WALKED))
             self.anchor()
+
+    def jump(self, calls: int) -> None:
+        call(self.native.jump, calls)
+        self.calls = calls
+        self.history.append(calls)
 
     def anchor(self) -> dict[str, Array]:
         """Let the oracle go on from the average as it is, and return that."""
@@ -151,6 +160,8 @@ class Subject:
                 context=lambda _, index: self.oracle.describe_update(first_name, index),
             )
         except Violation as violation:
+            if self.is_general_fault(first_name, average):
+                return
             if name in average and (mistake := self.oracle.diagnose(first_name, average[name])):
                 violation.add_note(mistake)
             raise

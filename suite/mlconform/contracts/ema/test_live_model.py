@@ -91,12 +91,12 @@ def test_works_through_a_wrapper_or_raises(ema: Ema, device: Device, wrapper: Wr
     ema.build(every_role(), Schedule(0.9), device).advance(blends=3)
     model = ema.model(every_role(), device)
     model.wrap(wrapper)
-    refuses(lambda: ema.attach(model, Schedule(0.9)).follow(blends=3))
+    refuses(lambda: ema.attach(model, Schedule(0.9), plain=every_role()).follow(blends=3))
 
 
 @requirement("EMA-18", *(case(f"{wrapper}-later", wrapper=wrapper) for wrapper in WRAPPERS))
 def test_works_or_raises_when_wrapped_later(ema: Ema, device: Device, wrapper: Wrapper) -> None:
-    subject = ema.build(every_role(), Schedule(0.9), device)
+    subject = ema.build(every_role(), Schedule(0.9), device, plain=every_role())
     subject.advance(blends=1)
     subject.model.wrap(wrapper)
     refuses(lambda: subject.follow(blends=3))
@@ -121,7 +121,8 @@ def test_raises_when_the_model_changes(ema: Ema, device: Device, changed: list[T
 
 @requirement("EMA-19", case("reordered"))
 def test_never_mixes_up_reordered_tensors(ema: Ema, device: Device) -> None:
-    subject = ema.build([FIRST, MIDDLE, LAST], Schedule(0.9), device)
+    tensors = [FIRST, MIDDLE, LAST]
+    subject = ema.build(tensors, Schedule(0.9), device, plain=tensors)
     subject.advance(blends=2)
     subject.model.restructure([LAST, FIRST, MIDDLE])
     refuses(lambda: subject.follow(blends=2))

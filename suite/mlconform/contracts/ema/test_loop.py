@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import get_args
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from mlconform.checking.compare import Arrays, assert_close, assert_present, is_
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import NotApplicable, Vacuous, Violation, require
 from mlconform.contracts.ema.harness import Ema
-from mlconform.contracts.ema.loop_oracle import simulate
+from mlconform.contracts.ema.loop_oracle import Simulated, simulate
 from mlconform.contracts.ema.oracle import rounding_error
 from mlconform.contracts.ema.protocol import Clock, Conventions, Job, Schedule
 from mlconform_fixtures.datasets import constant_samples, random_samples
@@ -39,27 +40,41 @@ def job_with(
     )
 
 
-def assert_average_by_clock(ema: Ema, job: Job, clock: Clock) -> None:
+def assert_average_by_clock(ema: Ema, job: Job, clock: Clock, plain: Job | None = None) -> None:
+    """`plain` takes the same steps, one per batch. If that is just as wrong, the clock is not."""
     due = ema.simulate(job, clock)
     lags = not is_close(got=due.average, expected=due.live, tolerance=due.tolerance)
     require(lags or ema.conventions.write_back_every, "the average lags behind the live weights")
     trained = ema.train(job)
     when = f"after {job.epochs} epochs of {len(job.samples)} batches"
-    # A write-back makes the live weights depend on the clock that is in question.
-    if not ema.conventions.write_back_every:
-        try:
-            assert_close(got=trained.live, expected=due.live, tolerance=due.tolerance, when=when)
-        except Violation as error:
-            raise Vacuous(f"train() did not run the job as described: live {error}") from None
     try:
-        when = f"of the average, {when} and {due.ticks} ticks"
-        assert_close(got=trained.average, expected=due.average, tolerance=due.tolerance, when=when)
+        assert_close(
+            got=trained.average,
+            expected=due.average,
+            tolerance=due.tolerance,
+            when=f"of the average, {when} and {due.ticks} ticks",
+        )
     except Violation as violation:
-        for other in ("step", "batch", "epoch"):
-            alternative = ema.simulate(job, other).average
-            if is_close(got=trained.average, expected=alternative, tolerance=due.tolerance):
+
+        def fits(average: Arrays) -> bool:
+            return is_close(got=trained.average, expected=average, tolerance=due.tolerance)
+
+        if plain and fits(probe_tensors(ema.train(plain).average)):
+            return
+        # A write-back makes the live weights depend on the clock that is in question.
+        if not ema.conventions.write_back_every:
+            require_the_jobs_weights(trained.live, due, when)
+        for other in get_args(Clock):
+            if (average := ema.simulate(job, other).average) and fits(average):
                 violation.add_note(f"This is what one update per {other} gives.")
         raise
+
+
+def require_the_jobs_weights(live: Arrays, due: Simulated, when: str) -> None:
+    try:
+        assert_close(got=live, expected=due.live, tolerance=due.tolerance, when=when)
+    except Violation as error:
+        raise Vacuous(f"train() did not run the job as described: live {error}") from None
 
 
 @requirement(
@@ -88,7 +103,9 @@ def require_a_finer_clock_than_epochs(ema: Ema) -> None:
 def test_does_not_tick_on_micro_batches(ema: Ema, device: Device) -> None:
     require_a_finer_clock_than_epochs(ema)
     job = job_with(ema, device, Schedule(0.5), blends=12, accumulate=2)
-    assert_average_by_clock(ema, job, "step")
+    means = (job.samples[0::2] + job.samples[1::2]) / 2
+    plain = dataclasses.replace(job, samples=means, accumulate=1, folder=ema.folder())
+    assert_average_by_clock(ema, job, "step", plain)
 
 
 @requirement("EMA-28", case("skipped-step", needs=["skip_nonfinite"]))
@@ -97,7 +114,8 @@ def test_does_not_tick_on_skipped_steps(ema: Ema, device: Device) -> None:
     job = job_with(ema, device, Schedule(0.9), blends=7)
     job.samples[[1, 3]] = np.nan
     job = dataclasses.replace(job, skip_nonfinite=True, epochs=2 * job.epochs)
-    assert_average_by_clock(ema, job, "step")
+    plain = dataclasses.replace(job, samples=job.samples[[0, 2]], folder=ema.folder())
+    assert_average_by_clock(ema, job, "step", plain)
 
 
 def between_runs(weights: Arrays, job: Job) -> Arrays:
@@ -144,7 +162,7 @@ def test_resumes_with_both_sets_of_weights(ema: Ema, device: Device) -> None:
 
 
 def probe_tensors(arrays: Arrays) -> Arrays:
-    assert_present(got=arrays, expected=SIX_STEP_LIVE, when="after an unbroken run")
+    assert_present(got=arrays, expected=SIX_STEP_LIVE, when="after training")
     return {name: arrays[name] for name in SIX_STEP_LIVE}
 
 

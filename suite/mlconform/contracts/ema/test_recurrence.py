@@ -196,9 +196,9 @@ def test_refuses_a_meaningless_decay(ema: Ema, decay: float) -> None:
 @requirement("EMA-32")
 def test_two_averages_are_independent(ema: Ema, device: Device) -> None:
     model = ema.model(layer(), device)
-    slow = ema.attach(model, Schedule(0.9))
+    slow = ema.attach(model, Schedule(0.9), plain=layer())
     slow.follow(blends=2)
-    fast = ema.attach(model, Schedule(0.5))
+    fast = ema.attach(model, Schedule(0.5), plain=layer())
     for _ in fast.steps(blends=5):
         for subject in (slow, fast):
             subject.update()

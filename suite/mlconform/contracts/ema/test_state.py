@@ -4,7 +4,7 @@ import numpy as np
 
 from mlconform import Device
 from mlconform.checking.boundary import refuses
-from mlconform.checking.compare import assert_close, assert_identical
+from mlconform.checking.compare import assert_close, assert_identical, holds
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import NotApplicable, Violation
 from mlconform.contracts.ema.harness import Ema
@@ -88,8 +88,16 @@ def test_keeps_its_precision(ema: Ema, device: Device, dtype: str) -> None:
     restored = ema.restored(unbroken)
     assert_identical(got=restored.read(), expected=saved, when="after save and load")
     # What a user reads may be rounded from a more precise average, whose loss shows only later.
-    if dtype in HALF and ema.conventions.rounding == "nearest":
+    if dtype in HALF and ema.conventions.rounding == "nearest" and resumes_in_float32(ema, device):
         assert_go_on_alike(restored, unbroken, blends=3)
+
+
+def resumes_in_float32(ema: Ema, device: Device) -> bool:
+    """If not, that is EMA-20's to report, and no matter of precision."""
+    unbroken = ema.build(layer(), Schedule(0.5), device)
+    unbroken.settle()
+    unbroken.advance(blends=5)
+    return holds(lambda: assert_go_on_alike(ema.restored(unbroken), unbroken, blends=3))
 
 
 @requirement(
@@ -104,7 +112,7 @@ def test_refuses_the_state_of_another_model(ema: Ema, device: Device, other: lis
     stranger = ema.build(other, Schedule(0.9), device)
     stranger.advance(blends=5)
     foreign_state = ema.saved(stranger)
-    subject = ema.build([FIRST, LAST], Schedule(0.9), device)
+    subject = ema.build([FIRST, LAST], Schedule(0.9), device, plain=[FIRST, LAST])
     subject.advance(blends=2)
     ema.restored(subject)
     before = subject.read_declared()

@@ -23,8 +23,8 @@ class EvaluationFailed(Exception):
 def drift_apart(subject: Subject) -> tuple[Arrays, Arrays]:
     """The live weights and their average, after moving the two far from each other."""
     subject.advance(blends=3)
-    subject.model.write(subject.next_values())
     average = subject.anchor()
+    subject.model.write(subject.next_values())
     return subject.model.read(), {name: average[name] for name in subject.oracle.names("averaged")}
 
 

@@ -60,7 +60,7 @@ def test_treats_frozen_parameters_as_declared(ema: Ema, device: Device) -> None:
 def test_tied_weights_are_updated_once(ema: Ema, device: Device) -> None:
     embedding = parameter("embed.weight", values=np.zeros(1))
     tensors = [embedding, parameter("body.weight", (1,)), tied("head.weight", embedding)]
-    subject = ema.build(tensors, Schedule(0.9), device)
+    subject = ema.build(tensors, Schedule(0.9), device, plain=tensors[:2])
     for _ in subject.steps(blends=3):
         height = np.full(1, subject.calls + 1, np.float32)
         subject.model.write({"embed.weight": height})
@@ -74,7 +74,9 @@ def test_tied_weights_are_updated_once(ema: Ema, device: Device) -> None:
 def test_treats_float_buffers_as_declared(ema: Ema, device: Device, rebind: bool) -> None:
     require_tracked(ema.conventions.float_buffers, "float buffers")
     buffers = [buffer("norm.mean"), buffer("norm.variance"), buffer("scale", ())]
-    subject = ema.build([*layer(), *buffers], Schedule(0.9), device)
+    as_parameters = [parameter(tensor.name, tensor.values.shape) for tensor in buffers]
+    plain = layer() + (as_parameters if ema.conventions.float_buffers == "averaged" else [])
+    subject = ema.build([*layer(), *buffers], Schedule(0.9), device, plain)
     for _ in subject.steps(blends=4):
         values = subject.next_values()
         if rebind:
@@ -123,7 +125,7 @@ def test_never_invents_an_integer(ema: Ema, device: Device) -> None:
 def test_treats_integer_buffers_as_declared(ema: Ema, device: Device) -> None:
     if ema.conventions.other_buffers not in ("copied", "kept"):
         raise NotApplicable("It declares integer and bool buffers neither copied nor kept.")
-    ema.build([*layer(), *discrete_buffers()], Schedule(0.9), device).follow(blends=4)
+    ema.build([*layer(), *discrete_buffers()], Schedule(0.9), device, layer()).follow(blends=4)
 
 
 @requirement("EMA-11")
@@ -145,7 +147,8 @@ def test_a_mask_stays_infinite(ema: Ema, device: Device) -> None:
 def test_complex_parameters_are_averaged_or_refused(ema: Ema, device: Device) -> None:
     ema.build(layer(), Schedule(0.9), device).advance(blends=3)
     model = ema.model([*layer(), parameter("spectrum", (4,), "complex64")], device)
-    refuses(lambda: ema.attach(model, Schedule(0.9)).follow(blends=3))
+    plain = [*layer(), parameter("spectrum", (4,))]
+    refuses(lambda: ema.attach(model, Schedule(0.9), plain).follow(blends=3))
 
 
 @requirement(
@@ -153,15 +156,17 @@ def test_complex_parameters_are_averaged_or_refused(ema: Ema, device: Device) ->
 )
 def test_memory_layout_makes_no_difference(ema: Ema, device: Device, layout: Layout) -> None:
     tensors = [*layer(), parameter("conv.weight", (2, 3, 4, 5), layout=layout), parameter("last")]
-    ema.build(tensors, Schedule(0.9), device).follow(blends=3)
+    plain = [parameter(tensor.name, tensor.values.shape) for tensor in tensors]
+    ema.build(tensors, Schedule(0.9), device, plain).follow(blends=3)
 
 
 @requirement("EMA-13", *FLOAT64_AND_HALF)
 def test_a_mix_of_dtypes_makes_no_difference(ema: Ema, device: Device, dtype: str) -> None:
+    plain = [parameter(f"w{index}", (64,)) for index in range(3)]
     for dtypes in ((dtype, "float32", dtype), ("float32", dtype, "float32")):
         tensors = [parameter(f"w{index}", (64,), name) for index, name in enumerate(dtypes)]
         # At this decay an update is far larger than half precision's rounding: EMA-14 has the rest.
-        subject = ema.build(tensors, Schedule(0.5), device)
+        subject = ema.build(tensors, Schedule(0.5), device, plain)
         subject.settle()
         subject.follow(blends=3)
 

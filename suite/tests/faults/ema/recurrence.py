@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 import torch
 
 from faults.ema import PerTensor, fault
@@ -90,6 +92,17 @@ class CachesTheAverageOnTheModel(ModelEma):
     def __init__(self, model, *args, **kwargs):
         super().__init__(model, *args, **kwargs)
         self._average = vars(model).setdefault("shadow", self._average)
+
+
+@fault("EMA-32")
+class KeepsTheAverageOnTheClass(ModelEma):
+    shared: ClassVar = {}
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.shared.clear()
+        self.shared.update(self._average)
+        self._average = self.shared
 
 
 @fault("EMA-32", schedules=["ramp"])

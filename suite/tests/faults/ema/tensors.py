@@ -82,6 +82,12 @@ class TakesComplexForIntegers(PerTensor):
         return tensor.is_floating_point()
 
 
+@fault("EMA-12")
+class DropsTheImaginaryPart(PerTensor):
+    def blend_floats(self, average, live, decay):
+        average.copy_(average.real.lerp(live.real, 1 - decay))
+
+
 @fault("EMA-13", "transposed", "channels_last")
 class UpdatesAReshapedCopy(PerTensor):
     def blend_floats(self, average, live, decay):

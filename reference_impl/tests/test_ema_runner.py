@@ -1,0 +1,254 @@
+"""The runner, its hooks and its checkpoints."""
+
+import math
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from mlconform_fixtures.datasets import LinearRegression
+from mlconform_reference.ema import (
+    CheckpointError,
+    CheckpointHook,
+    EmaHook,
+    Hook,
+    OptimizerHook,
+    Runner,
+    latest_checkpoint,
+    load_weights,
+)
+
+DATA = LinearRegression(64, noise=0.5)
+
+
+def squared_error(model, batch):
+    return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+
+def counting(*hooks, **options):
+    """A runner whose one weight goes up by the mean of each step's batches."""
+    model = nn.ParameterList([torch.zeros(1)])
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    hooks = [*hooks, OptimizerHook(**options)]
+    return Runner(model, optimizer, lambda model, batch: -batch * model[0].sum(), hooks)
+
+
+def test_the_average_beats_the_noisy_weights():
+    torch.manual_seed(0)
+    model, hook = nn.Linear(4, 1, bias=False), EmaHook(0.99)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    runner = Runner(model, optimizer, squared_error, [hook, OptimizerHook()])
+    everything = torch.tensor(DATA.inputs), torch.tensor(DATA.targets)
+
+    runner.fit(DataLoader(DATA, shuffle=True), 10, validate=lambda m: squared_error(m, everything))
+
+    assert runner.metrics < 0.3 < squared_error(model, everything)
+
+
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
+    def run(folder, epochs, seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
+        scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+        hooks = [
+            OptimizerHook(accumulate=3, max_norm=1.0, scheduler=scheduler, scaler=scaler),
+            EmaHook(0.9, interval=2, delay=1),
+            EmaHook(0.5, name="fast", validate=False),
+            CheckpointHook(folder),
+        ]
+        Runner(nn.DataParallel(model), optimizer, squared_error, hooks).fit(
+            DataLoader(DATA, 8, shuffle=True), epochs, resume=latest_checkpoint(folder)
+        )
+        return [load_weights(latest_checkpoint(folder), ema) for ema in (None, "ema", "fast")]
+
+    unbroken = run(tmp_path / "a", 4, seed=0)
+    halfway = run(tmp_path / "b", 1, seed=0)
+    resumed = run(tmp_path / "b", 4, seed=1)
+
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+    assert not torch.equal(halfway[1]["0.weight"], unbroken[1]["0.weight"])
+
+
+def test_hooks_run_by_priority_then_in_the_order_given():
+    order = []
+
+    def hook(label, priority):
+        after_batch = lambda self, runner: order.append((label, runner.step))  # noqa: E731
+        return type(label, (Hook,), {"priority": priority, "after_batch": after_batch})()
+
+    counting(hook("late", 90), hook("z", 50), hook("a", 50), hook("early", 0)).fit([1.0], 1)
+
+    assert order == [("early", 0), ("z", 1), ("a", 1), ("late", 1)]
+
+
+def test_a_short_last_window_is_a_mean_too():
+    runner = counting(accumulate=2)
+
+    runner.fit(iter([1.0, 3.0, 10.0]), 1)
+
+    assert (runner.model[0], runner.step) == (12, 2)
+
+
+def test_a_batch_is_drawn_only_after_the_step_before_it():
+    runner = counting()
+
+    runner.fit((1 + runner.model[0].item() for _ in range(3)), 1)
+
+    assert runner.model[0] == 7
+
+
+def test_gradients_are_clipped():
+    runner = counting(max_norm=0.5)
+
+    runner.fit([100.0], 1)
+
+    assert runner.model[0].item() == pytest.approx(0.5)
+
+
+def test_a_non_finite_gradient_stops_the_run_before_it_does_harm():
+    runner = counting()
+
+    with pytest.raises(FloatingPointError, match="step 2, in epoch 1"):
+        runner.fit([1.0, math.nan], 1)
+
+    assert runner.model[0] == 1
+
+
+def test_a_step_that_the_scaler_skips_is_no_tick():
+    hook, scaler = EmaHook(0.5), torch.amp.GradScaler("cpu", init_scale=4.0)
+    runner = counting(hook, scaler=scaler)
+
+    runner.fit([1.0, math.inf, 1.0], 1)
+
+    assert (runner.model[0], hook.ema.updates, scaler.get_scale()) == (2, 2, 2.0)
+
+
+def test_validation_sees_the_average_and_leaves_no_trace():
+    runner = counting(EmaHook(0.5))
+    runner.fit([4.0], 1)
+
+    seen = runner.validate(lambda model: (model[0].item(), model.training, torch.is_grad_enabled()))
+
+    assert seen == (2, False, False)
+    assert (runner.model[0], runner.model.training) == (4, True)
+
+
+@pytest.mark.parametrize(("delay", "final"), [(0, 2), (10, 4)])
+def test_write_back(delay, final):
+    runner = counting(EmaHook(0.5, delay=delay, write_back=True))
+
+    runner.fit([4.0], 1)
+
+    assert runner.model[0] == final
+
+
+def test_an_exhausted_iterator_is_no_empty_epoch():
+    with pytest.raises(ValueError, match="Epoch 2 has no batches"):
+        counting().fit(iter([1.0]), 2)
+
+
+def test_two_averages_need_two_names():
+    with pytest.raises(ValueError, match="2 hooks with state are named 'ema'"):
+        counting(EmaHook(), EmaHook()).fit([1.0], 1)
+
+
+def test_the_newest_checkpoints_are_kept(tmp_path):
+    (tmp_path / "epoch_best.pt").write_text("the user's own")
+
+    counting(CheckpointHook(tmp_path, keep=2)).fit([1.0], 10)
+
+    assert {p.name for p in tmp_path.iterdir()} == {"epoch_9.pt", "epoch_10.pt", "epoch_best.pt"}
+    assert latest_checkpoint(tmp_path).name == "epoch_10.pt"
+
+
+def test_a_fresh_run_does_not_overwrite_an_earlier_one(tmp_path):
+    counting(CheckpointHook(tmp_path)).fit([1.0], 1)
+
+    with pytest.raises(CheckpointError, match=r"epoch_1\.pt is ahead of this run"):
+        counting(CheckpointHook(tmp_path)).fit([5.0], 1)
+
+    assert load_weights(tmp_path / "epoch_1.pt", None)["0"] == 1
+
+
+KILLED_WHILE_SAVING = """
+import os, signal, sys, torch
+from mlconform_reference.ema import *
+
+def save_half(content, file, save=torch.save):
+    save(content, file)
+    if content["epoch"] == 2:
+        file.truncate(file.tell() // 2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+torch.save = save_half
+model = torch.nn.ParameterList([torch.zeros(1)])
+hooks = [OptimizerHook(), CheckpointHook(sys.argv[1], keep=1)]
+Runner(model, torch.optim.SGD(model.parameters(), 1), lambda m, b: -m[0].sum(), hooks).fit([1], 3)
+"""
+
+
+def test_a_kill_during_a_save_loses_no_checkpoint(tmp_path):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path]
+    assert subprocess.run(command, env=environment, check=False).returncode == -signal.SIGKILL
+    assert len(list(tmp_path.iterdir())) == 2
+    runner = counting(CheckpointHook(tmp_path, keep=1))
+
+    runner.fit([10.0], 2, resume=latest_checkpoint(tmp_path))
+
+    assert runner.model[0] == 11
+    assert [path.name for path in tmp_path.iterdir()] == ["epoch_2.pt"]
+
+
+def flip_a_weight(path):
+    seven = torch.tensor([7.0]).numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(seven, bytes(4)))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "No such file"),
+        (lambda path: path.write_bytes(path.read_bytes()[:500]), "It is damaged"),
+        (flip_a_weight, "fails its checksum"),
+        (lambda path: torch.save({"weight": 1}, path), "not written by this Runner"),
+        (lambda path: torch.save(torch.load(path) | {"format": 2}, path), "format 2.*upgrade"),
+        (lambda path: torch.save(torch.load(path) | {"model": {}}, path), "0 is missing"),
+        (lambda path: torch.save(torch.load(path) | {"hooks": {}}, path), "ema is missing"),
+    ],
+)
+def test_an_unusable_checkpoint_is_named_and_the_model_is_untouched(tmp_path, damage, message):
+    counting(EmaHook(), CheckpointHook(tmp_path)).fit([7.0], 1)
+    damage(tmp_path / "epoch_1.pt")
+    runner = counting(EmaHook())
+
+    with pytest.raises(CheckpointError, match=rf"epoch_1\.pt.*{message}"):
+        runner.fit([1.0], 2, resume=tmp_path / "epoch_1.pt")
+
+    assert (runner.model[0], runner.epoch) == (0, 0)
+
+
+def test_state_that_could_not_be_loaded_is_not_saved(tmp_path):
+    class Pickling(Hook):
+        def state_dict(self):
+            return {"folder": tmp_path}
+
+    with pytest.raises(CheckpointError, match="PosixPath"):
+        counting(Pickling(), CheckpointHook(tmp_path)).fit([1.0], 1)
+
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("name", "message"), [("ema", "never updated"), ("x", "no average named")])
+def test_only_a_real_average_is_handed_out(tmp_path, name, message):
+    counting(EmaHook(delay=5), CheckpointHook(tmp_path)).fit([1.0], 1)
+
+    with pytest.raises(CheckpointError, match=message):
+        load_weights(tmp_path / "epoch_1.pt", name)

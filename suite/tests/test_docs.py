@@ -1,0 +1,90 @@
+"""The manual says what the product does."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from mlconform.loading import shipped_targets
+from mlconform.report.known_failures import read_known_failures
+from mlconform.settings import OPTIONS
+from mlconform.spec import find_requirement, specs
+
+ROOT = Path(__file__).parents[2]
+
+
+def text_of(page):
+    return (ROOT / page).read_text()
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
+
+
+def assert_console_block_is_true(project, page):
+    command, *shown = blocks(page, "console")[0].splitlines()
+
+    printed = project.mlconform(*command.split()[2:]).stdout.splitlines()
+
+    assert [line for line in shown if line not in printed and line != "..."] == []
+
+
+def test_the_readmes_run(project):
+    assert_console_block_is_true(project, "README.md")
+
+
+def test_the_example_adapter(project):
+    project.write("my_adapter.py", blocks("docs/ema-adapter.md", "python")[0])
+
+    assert_console_block_is_true(project, "docs/ema-adapter.md")
+
+
+@pytest.mark.parametrize(("position", "result"), [(0, "ema.pt"), (1, "run/epoch_3.pt")])
+def test_the_references_examples(project, position, result):
+    run = project.python("-c", blocks("docs/reference-ema.md", "python")[position])
+
+    assert run.status == 0, run.stderr
+    assert (project.folder / result).exists()
+
+
+def test_the_example_known_failures(project):
+    path = project.write("known.toml", blocks("docs/running.md", "toml")[0])
+
+    assert [entry.requirement for entry in read_known_failures(path)] == ["EMA-08", "EMA-14"]
+
+
+def test_ci_runs_the_readmes_test_command():
+    assert blocks("README.md", "sh")[-1] in text_of(".ci/run")
+
+
+def test_every_option_and_capability_is_described():
+    assert [name for name in OPTIONS if f"`--{name}" not in text_of("docs/running.md")] == []
+    guide = text_of("docs/ema-adapter.md")
+    assert [name for name in specs()["ema"].capabilities if f"`{name}`" not in guide] == []
+
+
+@pytest.mark.parametrize("target", sorted(shipped_targets().keys() - {"reference"}))
+def test_the_table_of_findings(target):
+    entries = read_known_failures(ROOT / "suite/tests/known_failures" / f"{target}.toml")
+    broken = sorted({entry.requirement for entry in entries})
+    musts, shoulds = (
+        ", ".join(name[-2:] for name in broken if find_requirement(name).level == level)
+        for level in ("MUST", "SHOULD")
+    )
+
+    row = re.findall(rf"^\| `{target}` \|(.*)\|$", text_of("docs/ema-contract.md"), re.MULTILINE)[
+        -1
+    ]
+    version, *cells = (cell.strip() for cell in row.split("|"))
+
+    assert cells == ["not_conformant" if musts else "conformant", musts, shoulds]
+    assert f"=={version}" in text_of("tox.ini")
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text())
+
+    assert [link for link in links if not (page.parent / link).exists()] == []
