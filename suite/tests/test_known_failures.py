@@ -158,3 +158,23 @@ def test_a_version_range_needs_a_version(run_with, capsys):
 
     assert run_with('[EMA-31]\nreason = "r"\nversions = "<9"', adapter=Unversioned).status == 2
     assert "version is unknown" in capsys.readouterr().out
+
+
+def test_a_known_failure_is_not_shrunk(check, tmp_path):
+    attempts = []
+
+    class FailsOnMatrices(Full):
+        def average(self, model, schedule):
+            if any(array.ndim > 1 for array in model.arrays.values()):
+                attempts.append(model)
+                raise ValueError("no matrices")
+            return super().average(model, schedule)
+
+    path = tmp_path / "known.toml"
+    path.write_text('[EMA-01]\nreason = "r"')
+    check(FailsOnMatrices, "-k", "EMA-01-generated", f"--mlconform-known-failures={path}")
+    unshrunk = len(attempts)
+    run = check(FailsOnMatrices, "-k", "EMA-01-generated")
+
+    assert unshrunk == 2  # Found, then shown again.
+    assert "Example: shapes=[(1, 1)], decay=0.9, " in run.result("EMA-01")["message"]

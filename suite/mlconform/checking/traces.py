@@ -8,7 +8,8 @@ from pathlib import Path
 _PACKAGE_FOLDER = str(Path(__file__).parents[1])
 _MACHINERY = re.compile(r"^<frozen |/(_pytest|pluggy|hypothesis|importlib)/")
 _MOST_FRAMES = 6
-_MOST_STACK_LINES = 40
+_MOST_STACK_FRAMES = 12
+_MOST_THREADS = 5
 _MOST_MESSAGE_CHARACTERS = 4000
 
 
@@ -29,13 +30,15 @@ def describe_exception(error: BaseException) -> str:
 
 
 def describe_stack(dump: str) -> str:
-    """Filter what `faulthandler` wrote."""
-    lines = []
-    for line in dump.splitlines():
-        frame = re.match(r'\s+File "(.*)", line', line)
-        if line and not line.startswith("Extension modules") and not (frame and _is_ours(frame[1])):
-            lines.append(line)
-    return "\n".join(lines[-_MOST_STACK_LINES:])
+    """Filter what `faulthandler` wrote: a block per thread, innermost frame first, main last."""
+    threads = []
+    for block in dump.partition("Extension modules")[0].strip().split("\n\n"):
+        frames = ((line, re.match(r'\s+File "(.*)", line', line)) for line in block.splitlines())
+        lines = [line for line, frame in frames if not (frame and _is_ours(frame[1]))]
+        threads.append("\n".join(lines[: 1 + _MOST_STACK_FRAMES]))
+    # The thread that crashed is "current", wherever it stands.
+    last = len(threads) - _MOST_THREADS
+    return "\n".join(t for i, t in enumerate(threads) if i >= last or t.startswith("Current"))
 
 
 def missing_package(error: BaseException) -> str | None:

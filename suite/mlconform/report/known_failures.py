@@ -69,7 +69,7 @@ def _entries(document: dict[str, Any]) -> Iterator[KnownFailure]:
     version = document.pop("format", FORMAT)
     if type(version) is not int or version != FORMAT:
         raise UsageError(
-            f"Its format is {version!r}, and this mlconform reads format {FORMAT}. "
+            f"Its format is {version!r}, and this mlconform reads `format = {FORMAT}`. "
             "If a newer mlconform wrote it, upgrade."
         )
     for name, value in document.items():

@@ -29,6 +29,10 @@ def start_children():
     note_pids(os.getpid(), escaped.pid, untagged.pid, forked)
 
 
+def deep_down(depth=60):
+    return deep_down(depth - 1) if depth else spin_in_c()
+
+
 def spin_in_c():
     """Holds the GIL, so that no thread and no Python signal handler gets to run."""
     while True:
@@ -59,7 +63,7 @@ def misbehaving(*actions):
     return Unruly
 
 
-hangs = misbehaving(start_children, spin_in_c)
+hangs = misbehaving(start_children, deep_down)
 segfaults = misbehaving(start_children, lambda: ctypes.string_at(0))
 exits = misbehaving(start_children, lambda: sys.exit(0))
 exits_at_once = misbehaving(start_children, lambda: os._exit(0))
