@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from mlconform_fixtures import strategies
 from mlconform_reference.ema import (
@@ -185,6 +187,54 @@ def test_an_average_that_was_never_updated_is_not_swapped_in_or_written_back():
     ema.write_back()
 
     assert (model[0], ema.updates) == (1, 0)
+
+
+def test_a_swap_inside_autocast_uses_no_stale_cast():
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    ema = ModelEma(model, 0.75)
+    nn.init.ones_(model.weight)
+    ema.update()
+
+    with torch.autocast("cpu"):
+        before = model(torch.ones(1))
+        with ema.swapped():
+            during = model(torch.ones(1))
+        after = model(torch.ones(1))
+
+    assert (before, during, after) == (1, 0.25, 1)
+
+
+def test_an_expanded_buffer_can_be_swapped():
+    model = nn.Module()
+    row = torch.zeros(2)
+    model.table = nn.Buffer(row.expand(3, -1))
+    ema = ModelEma(model, 0.5)
+    row.fill_(4)
+    ema.update()
+
+    with ema.swapped():
+        assert model.table.tolist() == [[2, 2]] * 3
+
+    assert model.table.tolist() == [[4, 4]] * 3
+
+
+def test_it_goes_on_after_a_pickle():
+    model = nn.BatchNorm1d(1)
+    ema = ModelEma(model, 0.5)
+    ema.update()
+    model, ema = pickle.loads(pickle.dumps((model, ema)))
+    model.running_mean.fill_(1)
+
+    ema.update()
+
+    assert ema.average()["running_mean"] == 0.5
+
+
+def test_activation_checkpointing_does_not_show_in_the_names():
+    model = nn.Sequential(checkpoint_wrapper(nn.Linear(1, 1)))
+
+    assert ModelEma(model).average().keys() == model.state_dict().keys()
 
 
 def test_a_swap_undoes_what_evaluation_did_to_buffers():

@@ -154,6 +154,13 @@ def test_an_exhausted_iterator_is_no_empty_epoch():
         counting().fit(iter([1.0]), 2)
 
 
+def test_a_run_that_could_not_train_is_refused():
+    runner = counting()
+
+    with pytest.raises(ValueError, match="Add an OptimizerHook"):
+        Runner(runner.model, runner.optimizer, squared_error, [EmaHook()]).fit([1.0], 1)
+
+
 def test_two_averages_need_two_names():
     with pytest.raises(ValueError, match="2 hooks with state are named 'ema'"):
         counting(EmaHook(), EmaHook()).fit([1.0], 1)

@@ -1,5 +1,6 @@
 """What the adapters of all contracts have in common."""
 
+import inspect
 from abc import ABC
 from collections.abc import Callable, Collection, Sequence
 from typing import ClassVar, Literal, Self, TypeVar, get_args
@@ -53,12 +54,29 @@ def needed_for(capability: str) -> Callable[[_Method], _Method]:
 
 
 def require_methods(part: Part, capabilities: Collection[str]) -> None:
-    """Raise if `part` still has the placeholder of a method that a capability needs."""
+    """Raise if a method that the suite will call is a placeholder, or cannot take the call."""
     kind = type(part)
-    for name in dir(kind):
-        capability = getattr(getattr(kind, name, None), "needed_for", None)
-        if capability in capabilities:
+    for name, declared in (item for base in kind.__mro__ for item in vars(base).items()):
+        capability = getattr(declared, "needed_for", None)
+        if capability not in capabilities and not getattr(declared, "__isabstractmethod__", False):
+            continue
+        if getattr(kind, name) is declared:
             raise ProtocolError(
                 f"{kind.__name__} lacks {name}(), which the capability {capability!r} needs. "
                 "Define it, or take the capability out of the adapter's `capabilities`."
             )
+        parameters = list(inspect.signature(declared).parameters)
+        try:
+            inspect.signature(getattr(part, name)).bind(*parameters[1:])
+        except TypeError:
+            raise ProtocolError(
+                f"{kind.__name__}.{name} cannot take the suite's call. "
+                f"Define it as {name}({', '.join(parameters)})."
+            ) from None
+
+
+def device_names(value: object) -> set[str]:
+    """What an adapter's `devices()` returned."""
+    if isinstance(value, str) or not isinstance(value, Collection):
+        raise ProtocolError(f"devices() returned {value!r}. Return a set such as {{'cpu'}}.")
+    return set(map(str, value))

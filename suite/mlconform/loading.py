@@ -154,7 +154,8 @@ def _import_file(path: Path) -> ModuleType:
 def _check_declarations(adapter: Adapter) -> None:
     for name in ("capabilities", "devices", "packages"):
         value = getattr(adapter, name)
-        if isinstance(value, str) or not isinstance(value, Collection):
+        is_collection = isinstance(value, Collection) and not isinstance(value, str)
+        if not is_collection or not all(isinstance(entry, str) and entry for entry in value):
             raise ProtocolError(f"Its `{name}` is {value!r}. Make it a tuple of names.")
     for kind, declared, choices in (
         ("capability", adapter.capabilities, specs()[adapter.component].capabilities),
@@ -162,5 +163,5 @@ def _check_declarations(adapter: Adapter) -> None:
     ):
         for name in declared:
             if name not in choices:
-                raise ProtocolError(unknown(kind, str(name), choices))
+                raise ProtocolError(unknown(kind, name, choices))
     require_methods(adapter, adapter.capabilities)

@@ -1,5 +1,7 @@
 """A wrong call gets one message that names the cause, exit status 2, and no traceback of ours."""
 
+from pathlib import Path
+
 import pytest
 
 TOY = "toys.sound:Minimal"
@@ -78,6 +80,14 @@ def test_a_report_path_is_tried_before_the_target_is_loaded(project, path, fragm
     assert not (project.folder / "loaded").exists()
 
 
+def test_a_full_disk_is_not_taken_for_a_broken_requirement(project):
+    with Path("/dev/full").open("w") as full:
+        process = project.start("-m", "mlconform", "run", TOY, "--requirement=EMA-31", stdout=full)
+        run = project.finish(process)
+
+    assert (run.status, run.stderr) == (2, ".\nmlconform: [Errno 28] No space left on device\n")
+
+
 def test_a_wrong_call_leaves_an_earlier_report_alone(project):
     earlier = project.write("earlier.json", "{}")
 
@@ -107,6 +117,8 @@ def test_an_adapter_that_does_not_import(project, workers):
         ("class A(Minimal): capabilities = ['stat']", ["capability 'stat'", "mean 'state'"]),
         ("class A(Minimal): capabilities = 'state'", ["`capabilities` is 'state'", "tuple"]),
         ("class A(Minimal): devices = ['cuda']", ["Unknown device 'cuda'"]),
+        ("class A(Minimal): packages = ['']", ["`packages` is ['']", "tuple of names"]),
+        ("class A(Full):\n def train(self): pass", ["Define it as train(self, job)"]),
         ("A = [Minimal, Full]", ["two adapters for ema"]),
     ],
 )
@@ -130,6 +142,8 @@ def test_an_unusable_adapter(project, source, fragments):
         ("ToyAverage.read = lambda self: [1]\nA = Minimal", ["is a list", "dict"]),
         ("ToyAverage.read = lambda self: {'w': [1]}\nA = Minimal", ["'w' in", "NumPy array"]),
         ("ToyAverage.read = lambda self: {'0': np.ones(1)}\nA = Minimal", ["the names ['0']"]),
+        ("ToyAverage.save = lambda self: 0\nA = Full", ["Define it as save(self, folder)"]),
+        ("ToyModel.devices = lambda _: 'cpu'\nA = Minimal", ["devices() returned 'cpu'"]),
         ("ToyModel.write = lambda *_: None\nA = Minimal", ["does not hold what it was given"]),
         ("ToyModel.devices = lambda _: ['gpu']\nA = Minimal", ["was asked for the cpu"]),
         ("class A(Minimal):\n def decay_at(self, *_): return 1.5", ["is 1.5", "from 0 to 1"]),

@@ -82,7 +82,8 @@ def test_a_failure_reads_well_and_its_rerun_line_works(project):
 
     assert run.stdout.splitlines()[2:7] == [
         "EMA-08 MUST  A tensor shared under several names is updated once per update.",
-        "  embed.weight after update 1 (decay 0.9, 0 -> 1): got 0.19, expected 0.1 +/- 5e-07",
+        "  [buffer, parameter] embed.weight after update 1 (decay 0.9, 0 -> 1): "
+        "got 0.19, expected 0.1 +/- 5e-07",
         "  This is what updating twice gives.",
         "  Likely cause: Walking state_dict() visits a tied tensor once per name.",
         "  Rerun: mlconform run timm --requirement EMA-08",

@@ -77,6 +77,7 @@ def test_a_wrong_recurrence_does_not_excuse_a_second_fault(check):
         (sound.SlowStarter, set()),
         (sound.WritesBack, set()),
         (sound.OncePerEpoch, set()),
+        (sound.FreezesAtOne, set()),
         (sound.ReadsInTheModelsDtype, set()),
         # Dividing a rounded sum really does not give the constant back.
         (sound.Debiased, {"EMA-05"}),

@@ -83,6 +83,10 @@ class ModelEma:
         self._updates = 0
         self._swaps = 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The plan's views would come out of a pickle as separate tensors."""
+        return vars(self) | {"_blender": None}
+
     @property
     def updates(self) -> int:
         """How many calls have changed the average."""
@@ -143,7 +147,7 @@ class ModelEma:
         return blender
 
     def average(self) -> dict[str, torch.Tensor]:
-        """The average under the model's names, for its `load_state_dict`.
+        """The average under the names that the model has without wrappers.
 
         These are the averager's own tensors, at least float32: the next update may change them.
         """
@@ -159,10 +163,7 @@ class ModelEma:
     def _copy_to_model(self) -> None:
         if self._updates:
             self._gather()
-            live = self._tensors.by_name()
-            with _untracked():
-                for name, average in self._average.items():
-                    live[name].copy_(average)
+            _overwrite(self._tensors.by_name(), self._average)
 
     @contextmanager
     def swapped(self) -> Iterator[None]:
@@ -182,9 +183,7 @@ class ModelEma:
         finally:
             self._swaps -= 1
             places.put_back(live)
-            with _untracked():
-                for name, values in backup.items():
-                    live[name].copy_(values)
+            _overwrite(live, backup)
 
     def _refuse_while_swapped(self, action: str) -> None:
         if self._swaps:
@@ -213,6 +212,19 @@ class ModelEma:
             for name, average in self._average.items():
                 average.copy_(state["average"][name])
         self._calls, self._updates, self._blender = calls, updates, None
+
+
+def _overwrite(live: Mapping[str, torch.Tensor], values: Mapping[str, torch.Tensor]) -> None:
+    with _untracked():
+        for name, source in values.items():
+            target = live[name]
+            if target.layout == torch.strided and 0 in target.stride():
+                # An expanded tensor refuses writes, except to one copy of what it repeats.
+                once = tuple(slice(None if stride else 1) for stride in target.stride())
+                target, source = target[once], source[once]
+            target.copy_(source)
+    # Inside an autocast block, the next forward pass would reuse casts of the old weights.
+    torch.clear_autocast_cache()
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

@@ -22,6 +22,8 @@ class Hook:
     """Override what you need."""
 
     priority: int = Priority.NORMAL
+    steps_optimizer: bool = False
+    """Whether this hook does the training. If so, it calls `runner.count_step` after each step."""
 
     @property
     def name(self) -> str:

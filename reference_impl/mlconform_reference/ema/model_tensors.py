@@ -22,10 +22,12 @@ class ModelChangedError(RuntimeError):
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside any DataParallel, DDP and `torch.compile` wrappers."""
+    """The module inside any DataParallel, DDP, `torch.compile` and checkpointing wrappers."""
+    if not isinstance(module._modules, dict):
+        raise TypeError(f"{type(module).__name__} is not supported. Use the unscripted module.")
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
-    inner = module._modules.get("_orig_mod")
+    inner = module._modules.get("_orig_mod", module._modules.get("_checkpoint_wrapped_module"))
     return module if inner is None else unwrapped(inner)
 
 

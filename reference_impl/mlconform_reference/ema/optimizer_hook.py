@@ -19,10 +19,12 @@ class OptimizerHook(Hook):
         scheduler: Advanced once per step taken.
         scaler: For float16. Steps whose gradients overflow are skipped.
         skip_nonfinite: Skip a step with non-finite gradients, with a warning. Otherwise it raises
-            `FloatingPointError`. Either way the weights and the average stay finite.
+            `FloatingPointError`. Either way the parameters stay finite; a buffer that the
+            forward pass has already written to may not.
     """
 
     priority = Priority.OPTIMIZER
+    steps_optimizer = True
 
     def __init__(
         self,

@@ -51,6 +51,8 @@ class Runner:
     ) -> None:
         """Train until `epochs` epochs are finished, counting those of the checkpoint `resume`."""
         checked_count(epochs, "epochs", least=0)
+        if not any(hook.steps_optimizer for hook in self.hooks):
+            raise ValueError("No hook steps the optimiser. Add an OptimizerHook.")
         for hook in self.hooks:
             hook.before_run(self)
         self._hook_states()  # Refuses a clash of names now, not at the first checkpoint.

@@ -31,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(_COMMANDS[options.command].execute(options))
-    except UsageError as error:
+    except (UsageError, OSError) as error:
         print(printable(f"mlconform: {error}"), file=sys.stderr)
     except KeyboardInterrupt:
         print("mlconform: Interrupted.", file=sys.stderr)

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 os.environ["KERAS_BACKEND"] = "tensorflow"
+# TensorFlow would take a GPU by itself, and this target declares the CPU.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import keras
 import numpy as np

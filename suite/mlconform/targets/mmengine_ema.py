@@ -8,6 +8,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+# Its runner would take a GPU by itself, and this target declares the CPU.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Its checkpoints hold objects of its own, and it predates torch's stricter default.
+os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
+
 import torch
 from mmengine.hooks import EMAHook
 from mmengine.model import BaseModel
@@ -24,9 +29,6 @@ from mlconform.contracts.ema.pytorch import (
     probe_model,
     to_numpy,
 )
-
-# Its checkpoints hold objects of its own, and it predates torch's stricter default.
-os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
 
 
 def _hook(schedule: Schedule) -> Any:

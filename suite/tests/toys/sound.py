@@ -233,6 +233,18 @@ class ReadsInTheModelsDtype(Full):
             }
 
 
+class FreezesAtOne(Full):
+    """Copies on its first update, except that a decay of 1 turns it off altogether."""
+
+    class average_class(ToyAverage):  # noqa: N801
+        def update(self):
+            if self.schedule.decay < 1:
+                super().update()
+
+    def decay_at(self, call, schedule):
+        return 0 if call == 1 else schedule.decay
+
+
 class WithPretendGpu(Full):
     """Its arrays only carry a label, which is enough to test how the suite treats devices."""
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from mlconform.adapter import Device, require_methods
+from mlconform.adapter import Device, device_names, require_methods
 from mlconform.checking.boundary import arrange
 from mlconform.checking.compare import Array, Arrays, assert_identical, received
 from mlconform.checking.signals import Violation
@@ -31,7 +31,7 @@ class LiveModel:
         if not isinstance(self.native, Model):
             raise ProtocolError(f"model() returned {self.native!r}. Return a Model.")
         require_methods(self.native, adapter.capabilities)
-        if (found := set(arrange(self.native.devices))) != {device}:
+        if (found := device_names(arrange(self.native.devices))) != {device}:
             raise ProtocolError(f"model() was asked for the {device}, and built on {found}.")
         self.require_values({tensor.name: tensor.values for tensor in tensors}, "after model()")
 

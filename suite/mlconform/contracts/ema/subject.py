@@ -6,9 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from mlconform.adapter import require_methods
+from mlconform.adapter import device_names, require_methods
 from mlconform.checking.boundary import call
-from mlconform.checking.compare import Array, Arrays, assert_close, assert_present, received
+from mlconform.checking.compare import (
+    Array,
+    Arrays,
+    assert_close,
+    assert_present,
+    is_close,
+    received,
+)
 from mlconform.checking.signals import Raised, Violation, require
 from mlconform.contracts.ema.declared import Decays
 from mlconform.contracts.ema.live_model import LiveModel
@@ -63,6 +70,10 @@ class Subject:
         """That part of the average which has a declared value at this moment."""
         average = self.read() if self.oracle.expected else {}
         return {name: average[name] for name in self.oracle.expected if name in average}
+
+    def is_at_its_start(self) -> bool:
+        average = self.read_declared()
+        return bool(average) and is_close(got=self.start, expected=average, tolerance=0.0)
 
     def next_values(self) -> dict[str, Array]:
         values = self.model.values_at(self.calls + 1)
@@ -167,7 +178,7 @@ class Subject:
             raise
 
     def devices(self) -> set[str]:
-        return set(call(self.native.devices))
+        return device_names(call(self.native.devices))
 
     def save(self, folder: Path) -> None:
         call(self.native.save, folder)

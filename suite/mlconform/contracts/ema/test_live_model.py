@@ -130,7 +130,7 @@ def test_never_mixes_up_reordered_tensors(ema: Ema, device: Device) -> None:
 
 def assert_on_device(subject: Subject, when: str) -> None:
     if (found := subject.devices()) != {subject.model.device}:
-        where = ", ".join(sorted(map(str, found))) or "no device"
+        where = ", ".join(sorted(found)) or "no device"
         raise Violation(f"the average {when}: got {where}, expected {subject.model.device}")
 
 

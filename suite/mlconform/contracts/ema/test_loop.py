@@ -7,10 +7,9 @@ from typing import get_args
 import numpy as np
 
 from mlconform import Device
-from mlconform.checking.boundary import refuses
 from mlconform.checking.compare import Arrays, assert_close, assert_present, is_close
 from mlconform.checking.declare import case, requirement
-from mlconform.checking.signals import NotApplicable, Vacuous, Violation, require
+from mlconform.checking.signals import NotApplicable, Raised, Vacuous, Violation, require
 from mlconform.contracts.ema.harness import Ema
 from mlconform.contracts.ema.loop_oracle import Simulated, simulate
 from mlconform.contracts.ema.oracle import rounding_error
@@ -174,17 +173,19 @@ def test_keeps_the_trained_weights_if_it_never_started(ema: Ema, device: Device)
     job = dataclasses.replace(control, schedule=Schedule(0.9, delay=delay), folder=ema.folder())
     # Whatever it declares, no write-back may happen.
     due = simulate(job, Conventions(), lambda call: None, "step")
-
-    def train() -> None:
-        assert_close(
-            got=ema.train(job).final or {},
-            expected=due.live,
-            tolerance=due.tolerance,
-            when=f"of the live model (which started at {job.weight} and {job.bias}), "
-            f"after {due.ticks} steps with a delay of {delay}",
-        )
-
-    refuses(train)
+    try:
+        trained = ema.train(job)
+    except Raised as error:
+        # No weights were seen, so this is neither a pass nor a failure.
+        last_line = str(error).splitlines()[-1]
+        raise NotApplicable(f"It raises on a delay longer than the run: {last_line}") from error
+    assert_close(
+        got=trained.final or {},
+        expected=due.live,
+        tolerance=due.tolerance,
+        when=f"of the live model (which started at {job.weight} and {job.bias}), "
+        f"after {due.ticks} steps with a delay of {delay}",
+    )
 
 
 @requirement("EMA-30")

@@ -14,7 +14,7 @@ from mlconform.checking.signals import NotApplicable, Violation, require
 from mlconform.contracts.ema.harness import Ema
 from mlconform.contracts.ema.protocol import Schedule
 from mlconform.contracts.ema.subject import Subject
-from mlconform.contracts.ema.tensors import buffer, draw, frozen, layer, parameter
+from mlconform.contracts.ema.tensors import buffer, draw, every_role, frozen, layer, parameter
 from mlconform_fixtures import strategies
 from mlconform_fixtures.trajectories import Trajectory
 
@@ -66,14 +66,26 @@ def test_follows_or_refuses_an_extreme_decay(ema: Ema, device: Device, decay: fl
     subjects: list[Subject] = []
     if refuses(lambda: subjects.append(ema.attach(model, Schedule(decay)))):
         raise NotApplicable(f"It refuses a decay of {decay:g}.")
-    for _ in subjects[0].steps(blends=5):
-        subjects[0].update()
-        subjects[0].assert_as_declared()
+    (subject,) = subjects
+    for _ in subject.steps(blends=5):
+        subject.update()
+        # Some take a decay of 1 to mean "frozen", warm-up or not, as the recurrence itself does.
+        if decay < 1 or not subject.is_at_its_start():
+            subject.assert_as_declared()
 
 
 @requirement("EMA-01", INTERVAL, DELAY, INTERVAL_AND_DELAY)
 def test_follows_the_recurrence_between_skips(ema: Ema, device: Device, schedule: Schedule) -> None:
     ema.build(layer(), schedule, device).follow(blends=6)
+
+
+@requirement("EMA-01", case("after-swap", needs=["swap"]))
+def test_follows_the_recurrence_after_a_swap(ema: Ema, device: Device) -> None:
+    subject = ema.build(layer(), Schedule(0.9), device)
+    subject.advance(blends=3)
+    subject.evaluate(lambda: None)
+    subject.anchor()  # What the swap itself does to the average is EMA-16's.
+    subject.follow(blends=3)
 
 
 @requirement("EMA-01", case("generated"))
@@ -105,10 +117,11 @@ def test_first_update_is_as_declared(ema: Ema, device: Device) -> None:
 
 @requirement("EMA-03", case("built-in", schedule=Schedule(0.9)), INTERVAL, DELAY)
 def test_a_skipped_call_changes_nothing(ema: Ema, device: Device, schedule: Schedule) -> None:
-    subject = ema.build(layer(), schedule, device)
+    subject = ema.build(every_role(), schedule, device)
+    copied = subject.oracle.names("copied")  # Copying on every call shortens no memory.
     skips = 0
     for _ in subject.steps(blends=4):
-        before = subject.read_declared()
+        before = {name: a for name, a in subject.read_declared().items() if name not in copied}
         subject.update()
         if before and subject.decays.at(subject.calls) is None:
             skips += 1

@@ -66,7 +66,7 @@ def assert_not_lost(subject: Subject, live: Arrays, average: Arrays, when: str) 
 
 @requirement("EMA-25")
 def test_restores_after_an_exception(ema: Ema, device: Device) -> None:
-    subject = ema.build(layer(), Schedule(0.9), device)
+    subject = ema.build(layer(), Schedule(0.9), device, plain=layer())
     live, average = drift_apart(subject)
     seen: list[Arrays] = []
 
@@ -81,11 +81,12 @@ def test_restores_after_an_exception(ema: Ema, device: Device) -> None:
             raise
     assert_shows(subject, seen[0], live, average, "during the swap")
     assert_not_lost(subject, live, average, "after an exception during evaluation")
+    subject.follow(blends=2)
 
 
 @requirement("EMA-26")
 def test_supports_or_refuses_a_nested_swap(ema: Ema, device: Device) -> None:
-    subject = ema.build(layer(), Schedule(0.9), device)
+    subject = ema.build(layer(), Schedule(0.9), device, plain=layer())
     live, average = drift_apart(subject)
     seen: dict[str, Arrays] = {}
 
@@ -100,3 +101,4 @@ def test_supports_or_refuses_a_nested_swap(ema: Ema, device: Device) -> None:
     assert_not_lost(subject, live, average, "after a nested swap")
     for when, weights in seen.items():
         assert_shows(subject, weights, live, average, when)
+    subject.follow(blends=2)

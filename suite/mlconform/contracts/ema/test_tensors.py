@@ -14,7 +14,7 @@ from mlconform.checking.compare import (
 from mlconform.checking.declare import case, each, requirement
 from mlconform.checking.signals import NotApplicable, Violation
 from mlconform.contracts.ema.harness import Ema
-from mlconform.contracts.ema.protocol import Layout, Schedule, Tensor
+from mlconform.contracts.ema.protocol import Layout, Role, Schedule, Tensor
 from mlconform.contracts.ema.tensors import (
     FLOAT64_AND_HALF,
     HALF,
@@ -56,9 +56,13 @@ def test_treats_frozen_parameters_as_declared(ema: Ema, device: Device) -> None:
     ema.build(tensors, Schedule(0.9), device).follow(blends=4)
 
 
-@requirement("EMA-08")
-def test_tied_weights_are_updated_once(ema: Ema, device: Device) -> None:
-    embedding = parameter("embed.weight", values=np.zeros(1))
+@requirement(
+    "EMA-08", case("parameter", role="parameter"), case("buffer", needs=["buffers"], role="buffer")
+)
+def test_tied_weights_are_updated_once(ema: Ema, device: Device, role: Role) -> None:
+    if role == "buffer" and ema.conventions.float_buffers != "averaged":
+        raise NotApplicable("It does not average buffers.")
+    embedding = parameter("embed.weight", values=np.zeros(1), role=role)
     tensors = [embedding, parameter("body.weight", (1,)), tied("head.weight", embedding)]
     subject = ema.build(tensors, Schedule(0.9), device, plain=tensors[:2])
     for _ in subject.steps(blends=3):

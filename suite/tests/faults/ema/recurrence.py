@@ -56,6 +56,15 @@ class UpdatesOnEveryCall(ModelEma):
         super().__init__(model, decay)
 
 
+@fault("EMA-03", "interval", "delay")
+class BlendsBuffersOnSkippedCalls(ModelEma):
+    def update(self):
+        super().update()
+        for name, live in self._model.named_buffers():
+            if live.is_floating_point():
+                self._average[name].lerp_(live, 0.1)
+
+
 @fault("EMA-03", "built-in")
 class DeclaresAnIntervalThatItIgnores:
     def decay_at(self, call, schedule):

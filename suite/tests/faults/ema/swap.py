@@ -78,3 +78,28 @@ class HasOneBackupSlot(ModelEma):
         self._copy_to_model()
         yield
         self._model.load_state_dict(self.backup)
+
+
+class PausesDuringEvaluation(ModelEma):
+    is_paused = False
+
+    def update(self):
+        if not self.is_paused:
+            super().update()
+
+
+@fault("EMA-01", "after-swap")
+class StaysPausedAfterASwap(PausesDuringEvaluation):
+    def swapped(self):
+        self.is_paused = True
+        return super().swapped()
+
+
+@fault("EMA-25")
+class StaysPausedAfterAnException(PausesDuringEvaluation):
+    @contextlib.contextmanager
+    def swapped(self):
+        self.is_paused = True
+        with super().swapped():
+            yield
+        self.is_paused = False

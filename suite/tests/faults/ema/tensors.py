@@ -37,6 +37,14 @@ class WalksTheStateDict(PerTensor):
         return list(zip(self.average().values(), tensors, strict=True))
 
 
+@fault("EMA-08", "buffer")
+class DeduplicatesOnlyParameters(PerTensor):
+    def pairs(self, tensors):
+        average, aliases = self.average(), self._first_names.keys() & self._tensors.buffer_names
+        live = self._model.state_dict()
+        return super().pairs(tensors) + [(average[name], live[name]) for name in aliases]
+
+
 @fault("EMA-09")
 class WalksOnlyParameters(PerTensor):
     def pairs(self, tensors):
