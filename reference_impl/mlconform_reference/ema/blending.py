@@ -115,7 +115,8 @@ class Blender:
     def __init__(self, pairs: Sequence[Pair], tensors: Sequence[torch.Tensor]) -> None:
         # `_foreach` falls back to one kernel per tensor unless dtype and device are uniform.
         groups: dict[tuple[object, ...], list[Pair]] = defaultdict(list)
-        for pair in pairs:
+        # Small tensors first: a large one evicts the dispatcher's code and data from the cache.
+        for pair in sorted(pairs, key=lambda pair: pair.average.numel()):
             average, live = pair.average, tensors[pair.position]
             kinds = average.dtype, average.device, live.dtype, live.device
             groups[pair.copied, pair.guarded, *kinds].append(pair)
@@ -141,9 +142,9 @@ class Blender:
             for pair in self.pairs:
                 pair.average.copy_(tensors[pair.position])
             return
-        for averages, positions in self._direct:
-            torch._foreach_lerp_(averages, [tensors[position] for position in positions], 1 - decay)
-        for batch in self._staged:
-            batch.blend(tensors, 1 - decay)
         for averages, positions in self._copied:
             torch._foreach_copy_(averages, [tensors[position] for position in positions])
+        for batch in self._staged:
+            batch.blend(tensors, 1 - decay)
+        for averages, positions in self._direct:
+            torch._foreach_lerp_(averages, [tensors[position] for position in positions], 1 - decay)
