@@ -1,6 +1,7 @@
 """The `mlconform` command."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Sequence
 
@@ -30,9 +31,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return int(_COMMANDS[options.command].execute(options))
+        status = int(_COMMANDS[options.command].execute(options))
+        sys.stdout.flush()
+        return status
     except (UsageError, OSError) as error:
         print(printable(f"mlconform: {error}"), file=sys.stderr)
+        if isinstance(error, OSError):
+            # Python would try the unwritten output again on exit, and change the status.
+            with contextlib.suppress(OSError):
+                sys.stdout.close()
     except KeyboardInterrupt:
         print("mlconform: Interrupted.", file=sys.stderr)
     return ExitStatus.NO_ANSWER.value
