@@ -59,8 +59,15 @@ def test_a_wrong_recurrence_is_not_blamed_on_features_that_work(check, schedule)
     assert len(run.having("passed")) == 32 - len(about_the_arithmetic)
 
 
-def test_a_wrong_recurrence_does_not_excuse_a_second_fault(check):
-    class Both(WalksTheStateDict, SwapsDecayAndMomentum):
+class ShowsLiveWeightsUnderLaterNames(ModelEma):
+    def average(self):
+        live = self._model.state_dict()
+        return super().average() | {name: live[name] for name in self._first_names}
+
+
+@pytest.mark.parametrize("second", [WalksTheStateDict, ShowsLiveWeightsUnderLaterNames])
+def test_a_wrong_recurrence_does_not_excuse_a_second_fault(check, second):
+    class Both(second, SwapsDecayAndMomentum):
         pass
 
     run = check(type("Wrong", (ConstantEma,), {"averager": Both}), "-k", "EMA-08")

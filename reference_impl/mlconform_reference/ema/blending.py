@@ -84,7 +84,7 @@ class _StagedBatch:
     def blend(self, tensors: Sequence[torch.Tensor], weight: float) -> None:
         sources = [tensors[p][where] if where else tensors[p] for _, p, where in self._pieces]
         if self._joins:
-            torch.cat(sources, out=self._stage)  # Half the cost of copying each vector.
+            torch.cat(sources, out=self._stage)  # One kernel, not one copy per vector.
         else:
             torch._foreach_copy_(self._staged, sources)
         if self._packed is None:

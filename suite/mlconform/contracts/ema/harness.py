@@ -48,9 +48,8 @@ class Ema(ExitStack):
         A wrong value is then held against that feature only if the plain model does not get the
         same one. A wrong recurrence is EMA-01's to report, not that of every other check.
         """
-        subject = Subject(self.adapter, model, schedule)
-        subject.is_general_fault = functools.partial(self._plain_is_as_wrong, subject, plain)
-        return subject
+        is_general_fault = functools.partial(self._plain_is_as_wrong, plain) if plain else None
+        return Subject(self.adapter, model, schedule, is_general_fault)
 
     def build(
         self,
@@ -62,7 +61,7 @@ class Ema(ExitStack):
         return self.attach(self.model(tensors, device), schedule, plain)
 
     def _plain_is_as_wrong(
-        self, subject: Subject, plain: Sequence[Tensor], name: str, average: Arrays
+        self, plain: Sequence[Tensor], subject: Subject, name: str, average: Arrays
     ) -> bool:
         if not any(tensor.name == name for tensor in plain):
             return False

@@ -28,14 +28,20 @@ _LONGEST_WARM_UP_WALKED = 30_000
 
 
 class Subject:
-    def __init__(self, adapter: EmaAdapter[Any], model: LiveModel, schedule: Schedule) -> None:
+    def __init__(
+        self,
+        adapter: EmaAdapter[Any],
+        model: LiveModel,
+        schedule: Schedule,
+        is_general_fault: Callable[["Subject", str, Arrays], bool] | None = None,
+    ) -> None:
+        """`is_general_fault` says if a tensor would be as wrong without the feature under test."""
         self.model = model
         self.decays = Decays(adapter, schedule)
         self.calls = 0
         self.history: list[Arrays | int] = []
-        """The live weights at each call, and the target of each jump."""
-        self.is_general_fault: Callable[[str, Arrays], bool] = lambda name, average: False
-        """Whether a wrong tensor would be just as wrong without the feature under test."""
+        """The live weights at each call and the target of each jump, for `is_general_fault`."""
+        self._is_general_fault = is_general_fault
         self._adapter = adapter
         self._live: Arrays = model.read()
         self.start = self._live
@@ -91,8 +97,13 @@ class Subject:
     def _call(self) -> None:
         call(self.native.update)
         self.calls += 1
-        self.history.append(self._live)
+        self._remember(self._live)
         self.oracle.update(self._live, self.decays.at(self.calls))
+
+    def _remember(self, event: Arrays | int) -> None:
+        # Otherwise a large model behind a long start delay would pile up gigabytes.
+        if self._is_general_fault:
+            self.history.append(event)
 
     def steps(self, blends: int) -> range:
         """Count the calls that hold `blends` real updates, past any skips and warm-up copies."""
@@ -128,7 +139,7 @@ class Subject:
     def jump(self, calls: int) -> None:
         call(self.native.jump, calls)
         self.calls = calls
-        self.history.append(calls)
+        self._remember(calls)
 
     def anchor(self) -> dict[str, Array]:
         """Let the oracle go on from the average as it is, and return that."""
@@ -171,7 +182,8 @@ class Subject:
                 context=lambda _, index: self.oracle.describe_update(first_name, index),
             )
         except Violation as violation:
-            if self.is_general_fault(first_name, average):
+            wrong = {first_name: average[name]} if name in average else {}
+            if self._is_general_fault and self._is_general_fault(self, first_name, wrong):
                 return
             if name in average and (mistake := self.oracle.diagnose(first_name, average[name])):
                 violation.add_note(mistake)

@@ -10,7 +10,7 @@ from mlconform.checking.boundary import call, refuses
 from mlconform.checking.compare import assert_close, assert_identical, label
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.examples import ForAll
-from mlconform.checking.signals import NotApplicable, Violation, require
+from mlconform.checking.signals import NotApplicable, Raised, Violation, require
 from mlconform.contracts.ema.harness import Ema
 from mlconform.contracts.ema.protocol import Schedule
 from mlconform.contracts.ema.subject import Subject
@@ -63,10 +63,10 @@ def test_follows_the_recurrence_for_long(ema: Ema, device: Device) -> None:
 @requirement("EMA-01", case("decay-0", decay=0.0), case("decay-1", decay=1.0))
 def test_follows_or_refuses_an_extreme_decay(ema: Ema, device: Device, decay: float) -> None:
     model = ema.model(layer(), device)
-    subjects: list[Subject] = []
-    if refuses(lambda: subjects.append(ema.attach(model, Schedule(decay)))):
-        raise NotApplicable(f"It refuses a decay of {decay:g}.")
-    (subject,) = subjects
+    try:
+        subject = ema.attach(model, Schedule(decay))
+    except Raised as error:
+        raise NotApplicable(f"It refuses a decay of {decay:g}.") from error
     for _ in subject.steps(blends=5):
         subject.update()
         # Some take a decay of 1 to mean "frozen", warm-up or not, as the recurrence itself does.
