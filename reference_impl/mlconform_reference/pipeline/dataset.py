@@ -1,0 +1,197 @@
+"""The methods that build a pipeline. Each returns a new dataset and leaves its own unchanged."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from mlconform_reference.pipeline import arguments, config
+from mlconform_reference.pipeline.arguments import Names
+from mlconform_reference.pipeline.errors import PipelineError, no_such
+from mlconform_reference.pipeline.gate import Gate, gates_of
+from mlconform_reference.pipeline.iterator import DatasetIterator
+from mlconform_reference.pipeline.mapping import Map
+from mlconform_reference.pipeline.operator import Operator
+from mlconform_reference.pipeline.rows import Values
+from mlconform_reference.pipeline.source import Stream, Table, is_random_access
+from mlconform_reference.pipeline.steps import Batch, Filter, Repeat, Shuffle
+
+Operation = Callable[..., Any]
+
+
+class Dataset:
+    """A recipe for rows of named NumPy arrays. Start one with `GeneratorDataset`."""
+
+    def __init__(self, last: Operator) -> None:
+        self._last = last
+        self._gates = gates_of(last)
+        self._size = functools.cache(last.size)
+
+    def map(
+        self,
+        operations: Operation | Sequence[Operation],
+        input_columns: Names | None = None,
+        output_columns: Names | None = None,
+        num_parallel_workers: int | None = None,
+        *,
+        python_multiprocessing: bool = False,
+    ) -> "Dataset":
+        """Apply each operation in turn to the input columns, by default the first column."""
+        chain: list[Any] = list(operations) if isinstance(operations, Sequence) else [operations]
+        if not chain:
+            raise ValueError("operations is empty. Give a function, or a list of them.")
+        for operation in chain:
+            arguments.require_callable("An operation", operation)
+        workers = 1 if num_parallel_workers is None else num_parallel_workers
+        return Dataset(
+            Map(
+                self._last,
+                chain,
+                arguments.optional_column_names("input_columns", input_columns),
+                arguments.optional_column_names("output_columns", output_columns),
+                arguments.integer("num_parallel_workers", workers, least=1),
+                arguments.flag("python_multiprocessing", python_multiprocessing),
+            )
+        )
+
+    def filter(self, predicate: Operation, input_columns: Names | None = None) -> "Dataset":
+        """Keep the rows for which `predicate` holds. By default it is given all columns."""
+        arguments.require_callable("predicate", predicate)
+        inputs = arguments.optional_column_names("input_columns", input_columns)
+        return Dataset(Filter(self._last, predicate, inputs))
+
+    def shuffle(self, buffer_size: int) -> "Dataset":
+        """Give out a random one of the next `buffer_size` rows, each time."""
+        size = arguments.integer("buffer_size", buffer_size, least=1)
+        if self._gates:
+            raise PipelineError(
+                f"A shuffle cannot follow the gate {next(iter(self._gates))!r}: its buffer would "
+                "mix rows of different updates. Call shuffle() before sync_wait()."
+            )
+        return Dataset(Shuffle(self._last, size))
+
+    def batch(self, batch_size: int, drop_remainder: bool = False) -> "Dataset":
+        size = arguments.integer("batch_size", batch_size, least=1)
+        return Dataset(Batch(self._last, size, arguments.flag("drop_remainder", drop_remainder)))
+
+    def repeat(self, count: int | None = None) -> "Dataset":
+        """Make `count` passes in one epoch. None and -1 repeat for ever."""
+        return Dataset(Repeat(self._last, arguments.count_or_endless("count", count)))
+
+    def sync_wait(
+        self,
+        condition_name: str,
+        num_batch: int = 1,
+        callback: Callable[[Any], object] | None = None,
+    ) -> "Dataset":
+        """Let the rows of `num_batch` batches pass in each epoch, and more on `sync_update`."""
+        if not isinstance(condition_name, str):
+            raise TypeError(f"condition_name is {condition_name!r}. Give a string.")
+        window = arguments.integer("num_batch", num_batch, least=1)
+        if callback is not None:
+            arguments.require_callable("callback", callback)
+        if condition_name in self._gates:
+            raise PipelineError(
+                f"Condition name is already in use: {condition_name!r}. Give each gate its own."
+            )
+        return Dataset(Gate(self._last, condition_name, window, callback))
+
+    def sync_update(
+        self, condition_name: str, num_batch: int | None = None, data: object = None
+    ) -> None:
+        """Call the gate's callback with `data`, then release `num_batch` batches or its window."""
+        if condition_name not in self._gates:
+            raise PipelineError(no_such("condition name", condition_name, self._gates))
+        try:
+            count = (
+                None if num_batch is None else arguments.integer("num_batch", num_batch, least=1)
+            )
+        except (TypeError, ValueError) as error:
+            # A RuntimeError, as in MindSpore.
+            raise PipelineError(f"The update of {condition_name!r} is refused: {error}") from None
+        self._gates[condition_name].update(count, data)
+
+    def create_dict_iterator(
+        self, num_epochs: int = -1, output_numpy: bool = False
+    ) -> DatasetIterator[dict[str, NDArray[Any]]]:
+        """Columns are NumPy arrays, whatever `output_numpy` says."""
+        columns = functools.cache(self._last.columns)
+
+        def present(values: Values) -> dict[str, NDArray[Any]]:
+            return dict(zip(columns(), values, strict=True))
+
+        epochs = arguments.count_or_endless("num_epochs", num_epochs)
+        return DatasetIterator(self._last, config.seed_for_iterator(self), epochs, present)
+
+    def create_tuple_iterator(
+        self, columns: Names | None = None, num_epochs: int = -1, output_numpy: bool = False
+    ) -> DatasetIterator[list[NDArray[Any]]]:
+        """Each item is a list of `columns`, by default all, as in MindSpore."""
+        wanted = arguments.optional_column_names("columns", columns) or ()
+        names = self._last.columns() if wanted else ()
+        for name in wanted:
+            if name not in names:
+                raise PipelineError(f"create_tuple_iterator: {no_such('column', name, names)}")
+        positions = [names.index(name) for name in wanted]
+
+        def present(values: Values) -> list[NDArray[Any]]:
+            return [values[at] for at in positions] if positions else list(values)
+
+        epochs = arguments.count_or_endless("num_epochs", num_epochs)
+        return DatasetIterator(self._last, config.seed_for_iterator(self), epochs, present)
+
+    def __iter__(self) -> DatasetIterator[list[NDArray[Any]]]:
+        return self.create_tuple_iterator(num_epochs=1)
+
+    def get_dataset_size(self) -> int:
+        """The batches in an epoch. A stream without a length, or a filter, costs one pass."""
+        return self._size()
+
+
+class GeneratorDataset(Dataset):
+    """Rows from a generator function, an iterable, or an object with a length and an index.
+
+    A row is a tuple with one value per column, or the value alone if there is one column.
+    """
+
+    def __init__(
+        self,
+        source: object,
+        column_names: Names,
+        *,
+        shuffle: bool | None = None,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+    ) -> None:
+        columns = arguments.column_names("column_names", column_names)
+        shuffle = None if shuffle is None else arguments.flag("shuffle", shuffle)
+        shard = _shard(num_shards, shard_id)
+        if isinstance(source, zip):
+            source = list(source)  # As in MindSpore.
+        readable = is_random_access(source) or isinstance(source, Iterable) or callable(source)
+        if not readable or isinstance(source, str | bytes):
+            raise TypeError(
+                f"source is a {type(source).__name__}. Give a generator function, an iterable of "
+                "rows, or an object with __len__ and __getitem__."
+            )
+        if is_random_access(source):
+            super().__init__(Table(source, columns, *shard, shuffle=shuffle is not False))
+            return
+        if shuffle:
+            message = "shuffle=True does nothing without random access. Use .shuffle(buffer_size)."
+            warnings.warn(message, stacklevel=2)
+        super().__init__(Stream(source, columns, *shard))
+
+
+def _shard(num_shards: int | None, shard_id: int | None) -> tuple[int, int]:
+    if num_shards is None and shard_id is None:
+        return 1, 0
+    if num_shards is None or shard_id is None:
+        raise PipelineError("Give both num_shards and shard_id, or neither.")
+    count = arguments.integer("num_shards", num_shards, least=1)
+    index = arguments.integer("shard_id", shard_id, least=0)
+    if index >= count:
+        raise ValueError(f"shard_id is {index}. With {count} shards, give 0 to {count - 1}.")
+    return count, index

@@ -1,0 +1,95 @@
+"""One epoch of one iterator, seen from the consumer's side."""
+
+import time
+from collections.abc import Mapping
+from queue import Empty
+
+from mlconform_reference.pipeline.background import Background, End, Prefetch, take
+from mlconform_reference.pipeline.errors import GateTimeoutError
+from mlconform_reference.pipeline.gate import gates_of
+from mlconform_reference.pipeline.operator import Operator, Pass
+from mlconform_reference.pipeline.position import Position
+from mlconform_reference.pipeline.processes import ProcessPool
+from mlconform_reference.pipeline.rows import Row, Rows, Values
+from mlconform_reference.pipeline.source import Source
+from mlconform_reference.pipeline.window import Window
+
+_TICK_SECONDS = 0.05
+
+
+class Epoch:
+    """It takes updates from the moment it exists, but runs no user code before `start`."""
+
+    def __init__(self, last: Operator, start: Position) -> None:
+        self.background = Background()
+        self.number = start.epoch
+        self._last = last
+        self._seed = start.seed
+        self._cursor = start.cursor
+        self._gates = gates_of(last)
+        self.windows = {
+            name: Window(
+                self.background,
+                rows_per_batch=last.rows_per_item // gate.rows_per_item,
+                batches=start.open_batches.get(name, gate.num_batch),
+            )
+            for name, gate in self._gates.items()
+        }
+        self._delivered = 0
+        self._output: Prefetch[Row] | None = None
+
+    @property
+    def started(self) -> bool:
+        return self._output is not None
+
+    def position(self) -> Position:
+        open_batches = {name: w.released - self._delivered for name, w in self.windows.items()}
+        return Position(self._seed, self.number, self._cursor, open_batches)
+
+    def following(self) -> Position:
+        return Position(self._seed, self.number + 1)
+
+    def start(self, pools: Mapping[Operator, ProcessPool], prefetch: int) -> None:
+        for name, window in self.windows.items():
+            # Saved between a batch and its update, and restored into a loop that reads first.
+            if not window.released:
+                window.release(self._gates[name].num_batch)
+        self._output = Prefetch(self.background, "output", self._rows(pools), prefetch)
+
+    def _rows(self, pools: Mapping[Operator, ProcessPool]) -> Rows:
+        source = next(self._last.lineage())
+        assert isinstance(source, Source)
+        key = (self._seed, source.shard_id, self.number)
+        windows: dict[Operator, Window] = {self._gates[n]: w for n, w in self.windows.items()}
+        yield from self._last.rows(Pass(key, self.background, windows, pools), self._cursor)
+
+    def take(self, timeout: float) -> Values | End:
+        assert self._output is not None
+        item = self._wait(self._output, timeout)
+        if isinstance(item, End):
+            return item
+        self._cursor = item[0]
+        self._delivered += 1
+        self._output.done()
+        return item[2]
+
+    def _wait(self, output: Prefetch[Row], timeout: float) -> Row | End:
+        """The clock runs only here, and only while nothing but an update can end the wait."""
+        since = None
+        while True:
+            try:
+                return take(output.ready, _TICK_SECONDS)
+            except Empty:
+                pass
+            closed = [
+                name
+                for name, window in self.windows.items()
+                if window.waiting and window.released <= self._delivered
+            ]
+            since = (since or time.monotonic()) if closed else None
+            if since and time.monotonic() - since >= timeout:
+                raise GateTimeoutError(
+                    f"The gate {closed[0]!r} got no update in {timeout:g} s, and the "
+                    f"{self._delivered} batch(es) that it released are used up. Call "
+                    f"sync_update({closed[0]!r}) first, or raise config.set_callback_timeout()."
+                )

@@ -1,0 +1,67 @@
+"""What the training loop iterates over."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, Self, TypeVar
+
+from mlconform_reference.pipeline.operator import Operator
+from mlconform_reference.pipeline.position import Position, from_state, to_state
+from mlconform_reference.pipeline.rows import Values
+from mlconform_reference.pipeline.session import Session
+
+_Item = TypeVar("_Item")
+
+
+class DatasetIterator(Generic[_Item]):
+    """Each `for` loop over it is one epoch. Get one from `create_dict_iterator` or its sibling."""
+
+    def __init__(
+        self, last: Operator, seed: int, epochs: int | None, present: Callable[[Values], _Item]
+    ) -> None:
+        self._last = last
+        self._epochs = epochs
+        self._present = present
+        self._open(Position(seed))
+
+    def _open(self, position: Position) -> None:
+        self._session = Session(self._last, position, self._epochs)
+        # Also runs when the interpreter exits.
+        self._close = weakref.finalize(self, self._session.close)
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs have ended."""
+        return self._session.epoch.number
+
+    def __iter__(self) -> Self:
+        if self._session.finished:
+            message = f"This iterator has given all of its {self._epochs} epoch(s): it is empty."
+            warnings.warn(message, stacklevel=2)
+        return self
+
+    def __next__(self) -> _Item:
+        values = self._session.next()
+        if values is None:
+            raise StopIteration
+        return self._present(values)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered, whatever has been prefetched."""
+        return to_state(self._session.epoch.position(), self._last)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from there. A state that is refused changes nothing."""
+        position = from_state(state, self._last)
+        self._close()
+        self._open(position)
+
+    def close(self) -> None:
+        """End the threads and processes. Dropping the iterator does the same."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,71 @@
+"""Where an iterator stands, and its stored form."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlconform_reference.pipeline.gate import gates_of
+from mlconform_reference.pipeline.operator import Operator
+from mlconform_reference.pipeline.rows import Cursor
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Position:
+    seed: int
+    epoch: int = 0
+    cursor: Cursor | None = None
+    """Of the last batch delivered in this epoch."""
+    open_batches: Mapping[str, int] = field(default_factory=dict)
+    """By gate, the batches released and not yet delivered. A gate not named has its window."""
+
+
+def _signature(last: Operator) -> list[str]:
+    return [text for operator in last.lineage() if (text := operator.signature())]
+
+
+def to_state(position: Position, last: Operator) -> dict[str, Any]:
+    """Only JSON's types."""
+    return {
+        "format": FORMAT,
+        "pipeline": _signature(last),
+        "seed": position.seed,
+        "epoch": position.epoch,
+        "cursor": list(position.cursor or ()),
+        "gates": dict(position.open_batches),
+    }
+
+
+def from_state(state: Mapping[str, Any], last: Operator) -> Position:
+    if not isinstance(state, Mapping) or "format" not in state:
+        raise ValueError("This is no state of a pipeline. Give what state_dict() returned.")
+    if state["format"] != FORMAT:
+        raise ValueError(
+            f"The state has format {state['format']!r}, and this version reads {FORMAT}. "
+            "If a newer version saved it, upgrade."
+        )
+    pipeline, cursor, gates = (state.get(key) for key in ("pipeline", "cursor", "gates"))
+    if isinstance(pipeline, list | tuple) and list(pipeline) != _signature(last):
+        raise ValueError(
+            f"The state is of another pipeline: {list(pipeline)}, not {_signature(last)}."
+        )
+    sound = {
+        "pipeline": isinstance(pipeline, list | tuple),
+        "seed": _are_counts([state.get("seed")]),
+        "epoch": _are_counts([state.get("epoch")]),
+        "cursor": isinstance(cursor, list | tuple)
+        and len(cursor) in (0, last.cursor_length)
+        and _are_counts(cursor),
+        "gates": isinstance(gates, Mapping)
+        and gates.keys() == gates_of(last).keys()
+        and _are_counts(gates.values()),
+    }
+    for key, is_sound in sound.items():
+        if not is_sound:
+            raise ValueError(f"The state is damaged: its {key!r} is {state.get(key)!r}.")
+    return Position(state["seed"], state["epoch"], tuple(state["cursor"]) or None, state["gates"])
+
+
+def _are_counts(values: Any) -> bool:
+    return all(type(value) is int and value >= 0 for value in values)

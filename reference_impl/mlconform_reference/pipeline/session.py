@@ -1,0 +1,96 @@
+"""All that runs for one iterator. Nothing here refers to the iterator, so dropping it ends this."""
+
+import functools
+import threading
+
+from mlconform_reference.pipeline import config
+from mlconform_reference.pipeline.background import End, Stopped
+from mlconform_reference.pipeline.epoch import Epoch
+from mlconform_reference.pipeline.errors import PipelineError
+from mlconform_reference.pipeline.gate import Gate, gates_of
+from mlconform_reference.pipeline.mapping import Map
+from mlconform_reference.pipeline.operator import Operator
+from mlconform_reference.pipeline.position import Position
+from mlconform_reference.pipeline.processes import ProcessPool
+from mlconform_reference.pipeline.rows import Values
+
+
+class Session:
+    def __init__(self, last: Operator, start: Position, epochs: int | None) -> None:
+        self.epoch = Epoch(last, start)
+        self._last = last
+        self._epochs = epochs
+        self._timeout = config.get_callback_timeout()
+        self._prefetch = config.get_prefetch_size()
+        self._pools: dict[Operator, ProcessPool] = {}
+        # Or a copy taken before another thread's update could replace the one taken after it.
+        self._pools_lock = threading.Lock()
+        self._error: BaseException | None = None
+        for gate in gates_of(last).values():
+            gate.listen(self)
+
+    @property
+    def finished(self) -> bool:
+        return self._epochs is not None and self.epoch.number >= self._epochs
+
+    def next(self) -> Values | None:
+        """None at the end of an epoch. An error stays, so that it cannot pass for that end."""
+        if self.finished:
+            return None
+        if self._error:
+            raise self._error
+        if not self.epoch.started:
+            self._start_epoch()
+        try:
+            item = self.epoch.take(self._timeout)
+        except Stopped:
+            item = End(self._error)
+        if not isinstance(item, End):
+            return item
+        if error := self._error or item.error:
+            self.close(error)
+            raise error
+        self.epoch = Epoch(self._last, self.epoch.following())
+        if self.finished:
+            self.close()
+        return None
+
+    def _start_epoch(self) -> None:
+        self.refresh_workers()
+        for step in self._last.lineage():
+            if isinstance(step, Map) and step.processes and step not in self._pools:
+                with self._pools_lock:
+                    pack = functools.partial(_pack, step, self._last)
+                    self._pools[step] = ProcessPool(step.workers, pack)
+        self.epoch.start(self._pools, self._prefetch)
+
+    def refresh_workers(self) -> None:
+        with self._pools_lock:
+            for pool in list(self._pools.values()):
+                pool.refresh()
+
+    def release(self, gate: Gate, batches: int) -> None:
+        if not self._error:
+            self.epoch.windows[gate.condition_name].release(batches)
+
+    def close(self, error: BaseException | None = None) -> None:
+        self._error = self._error or error or PipelineError("The iterator is closed.")
+        self.epoch.background.stop()
+        pools, self._pools = self._pools, {}
+        for pool in pools.values():
+            pool.close()
+        self.epoch.background.join()
+
+
+def _pack(step: Map, last: Operator) -> bytes:
+    # Imported late: only worker processes need more than NumPy.
+    from mlconform_reference.pipeline.packing import pack
+
+    transform = step.transform()
+    try:
+        return pack(transform, [gate.callback for gate in gates_of(last).values()])
+    except Exception as error:
+        raise PipelineError(
+            f"{step} cannot copy its operations to a worker process. {type(error).__name__}: "
+            f"{error}. Leave that object out of them, or set python_multiprocessing=False."
+        ) from error

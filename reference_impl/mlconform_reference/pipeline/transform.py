@@ -1,0 +1,35 @@
+"""The user's operations of one map, as a thread or a process applies them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mlconform_reference.pipeline.randomness import Key, per_thread
+from mlconform_reference.pipeline.rows import Values, as_columns
+
+Task = tuple[Key, Values]
+
+Answer = tuple[list[Values], BaseException | None]
+"""The results of the first tasks, and the exception of the next one if it raised."""
+
+
+@dataclass(frozen=True)
+class Transform:
+    operations: tuple[Callable[..., Any], ...]
+    outputs: tuple[str, ...]
+
+    def apply(self, values: Values) -> Values:
+        results: Sequence[object] = values
+        for operation in self.operations:
+            result = operation(*results)
+            results = result if isinstance(result, tuple) else (result,)
+        return as_columns(results, self.outputs)
+
+    def answer(self, tasks: Iterable[Task]) -> Answer:
+        current, results = per_thread.row, []
+        try:
+            for current.key, values in tasks:
+                results.append(self.apply(values))
+        except BaseException as error:
+            return results, error
+        return results, None
