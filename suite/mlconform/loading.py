@@ -88,9 +88,12 @@ def _runnable_shipped(target: str, components: Collection[str]) -> Iterator[str]
         if component not in components:
             continue
         if missing := shipped.missing():
+            ready = [name for name, each in shipped_targets()[target].items() if not each.missing()]
+            options = "".join(f" --component {name}" for name in ready)
             raise UsageError(
-                f"The {component} adapter of {target!r} needs {', '.join(missing)}, "
-                f"which this Python does not have. Install it with: {shipped.install}"
+                f"The {component} adapter of {target!r} needs {', '.join(missing)}, which this "
+                f"Python does not have. Install it with: {shipped.install}"
+                + (options and f"\nOr leave it out with:{options}")
             )
         yield shipped.adapter
 

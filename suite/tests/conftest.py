@@ -114,7 +114,7 @@ def check(tmp_path, monkeypatch):
         status = pytest.main(
             [
                 *("-q", "--tb=no", "--disable-plugin-autoload", "-p", "no:cacheprovider"),
-                *("-p", "no:unraisableexception", str(CONTRACTS_FOLDER)),
+                *("-p", "no:unraisableexception", str(CONTRACTS_FOLDER / adapter.component)),
                 *(f"--mlconform-{option}" for option in options),
                 *arguments,
             ]

@@ -23,17 +23,31 @@ def test_every_case_has_a_fault(requirement):
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 def test_fault_is_caught(check, fault):
-    run = check(fault.adapter, "--mlconform-strict", f"--mlconform-requirement={fault.requirement}")
+    # In this process the time limit only sets how long a stall is waited for.
+    options = ["strict", "timeout=40", f"requirement={fault.requirement}"]
+    run = check(fault.adapter, *(f"--mlconform-{option}" for option in options))
 
     cases = [case for result in run.report["results"] for case in result["cases"]]
     # An exception would only show that the fault is badly written.
     failed = {
         case["name"]
         for case in cases
-        if case["outcome"] == "failed" and "() raised:" not in case["message"]
+        if case["outcome"] == "failed"
+        and (
+            "() raised:" not in case["message"]
+            or (fault.raises and fault.raises in case["message"])
+        )
     }
     assert fault.cases <= failed
     assert run.status == 1
+
+
+def test_waiting_for_a_dead_worker_is_a_hang(project):
+    target = "faults.pipeline.workers:WaitsForADeadWorker"
+
+    run = project.pytest_contracts(target, "--mlconform-timeout=5", "-k=PIPE-13-busy")
+
+    assert run.result("PIPE-13")["outcome"] == "hung"
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

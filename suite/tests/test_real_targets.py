@@ -20,18 +20,27 @@ def known_failures_file(target):
 def test_its_failures_are_the_known_ones(project, target):
     path = known_failures_file(target)
 
-    run = project.run(target, "--strict", "--device=cpu", f"--known-failures={path}")
+    # Half the default, which halves the wait at each of MindSpore's stalls.
+    run = project.run(
+        target, "--strict", "--device=cpu", "--timeout=60", f"--known-failures={path}"
+    )
 
     assert run.status == 0, run.stdout + run.stderr
     assert not run.having("not_run")
     # A run accepts an entry without a case while any one case fails; here all must.
     for entry in read_known_failures(path):
         for case in run.result(entry.requirement)["cases"]:
-            assert entry.case not in (None, case["name"]) or case["outcome"] == "failed"
+            assert entry.case not in (None, case["name"]) or case["outcome"] in (
+                "failed",
+                "crashed",
+            )
 
 
 def test_each_failure_has_a_reproduction_that_stands_alone(target):
-    source = (TESTS / "findings" / f"test_{target.replace('-', '_')}_findings.py").read_text()
+    # A variant such as mindspore-processes has its framework's findings too.
+    names = {target, target.rpartition("-")[0]}
+    paths = (TESTS / "findings" / f"test_{name.replace('-', '_')}_findings.py" for name in names)
+    source = "".join(path.read_text() for path in paths if path.exists())
 
     functions = [node.name for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
     matches = (re.match(r"test_([a-z]+)_(\d+)_", name) for name in functions)

@@ -1,17 +1,60 @@
 """Run a check on generated examples, without touching anyone's Hypothesis profile."""
 
-from collections.abc import Callable
+import contextlib
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 
 from mlconform.checking.signals import Signal
 from mlconform.errors import ProtocolError
 
 _EXAMPLES = 40
 _THOROUGH_EXAMPLES = 1000
+_STEPS = 12
+# Each attempt at a smaller example may have to sit out a timeout.
+_SHRINK_SECONDS = 10
+
+Guard = Callable[[], contextlib.AbstractContextManager[None]]
+"""Goes round the body of each rule of a state machine."""
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class _Failures:
+    """Hypothesis calls a failure that does not repeat "flaky"; it is a failure all the same."""
+
+    def __init__(self) -> None:
+        self._last: Exception | None = None
+        self._deadline: float | None = None
+
+    @contextlib.contextmanager
+    def guard(self, example: Callable[[], str] | None = None) -> Iterator[None]:
+        if self._deadline and time.monotonic() > self._deadline:
+            raise _OutOfTime
+        try:
+            yield
+        except (Signal, ProtocolError) as error:
+            self._deadline = self._deadline or time.monotonic() + _SHRINK_SECONDS
+            # A copy, to which Hypothesis adds no notes of its own.
+            self._last = type(error)(*error.args).with_traceback(error.__traceback__)
+            for note in [*getattr(error, "__notes__", ()), *([example()] if example else ())]:
+                self._last.add_note(note)
+            raise
+
+    def run(self, test: Callable[[], None]) -> None:
+        try:
+            test()
+        except Exception:
+            if self._last:
+                raise self._last from None
+            raise
 
 
 @dataclass(frozen=True)
@@ -21,11 +64,34 @@ class ForAll:
 
     def __call__(self, check: Callable[..., None], **strategies: st.SearchStrategy[Any]) -> None:
         """Call `check` with keyword arguments drawn from `strategies`."""
-        failures: list[Exception] = []
+        failures = _Failures()
 
-        @settings(
+        @self._settings()
+        @given(st.fixed_dictionaries(strategies))
+        def attempt(example: dict[str, Any]) -> None:
+            def describe() -> str:
+                return "Example: " + ", ".join(f"{name}={example[name]!r}" for name in strategies)
+
+            with failures.guard(describe):
+                check(**example)
+
+        failures.run(attempt)
+
+    def sequences(self, machine: Callable[[Guard], RuleBasedStateMachine]) -> None:
+        """Run a state machine. Its failures must tell of the steps that led to them."""
+        failures = _Failures()
+
+        def attempt() -> None:
+            run: Callable[..., None] = run_state_machine_as_test
+            run(lambda: machine(failures.guard), settings=self._settings())
+
+        failures.run(attempt)
+
+    def _settings(self) -> settings:
+        return settings(
             settings.get_profile("default"),
             max_examples=_THOROUGH_EXAMPLES if self.thorough else _EXAMPLES,
+            stateful_step_count=_STEPS,
             phases=[Phase.generate, Phase.shrink] if self.shrink else [Phase.generate],
             derandomize=True,
             database=None,
@@ -34,23 +100,3 @@ class ForAll:
             suppress_health_check=list(HealthCheck),
             verbosity=Verbosity.quiet,
         )
-        @given(st.fixed_dictionaries(strategies))
-        def attempt(example: dict[str, Any]) -> None:
-            try:
-                check(**example)
-            except (Signal, ProtocolError) as error:
-                failure = type(error)(*error.args).with_traceback(error.__traceback__)
-                for note in getattr(error, "__notes__", ()):
-                    failure.add_note(note)
-                drawn = ", ".join(f"{name}={example[name]!r}" for name in strategies)
-                failure.add_note(f"Example: {drawn}")
-                failures.append(failure)
-                raise
-
-        try:
-            attempt()
-        except Exception:
-            # Hypothesis calls a failure that does not repeat "flaky"; it is a failure all the same.
-            if failures:
-                raise failures[-1] from None
-            raise

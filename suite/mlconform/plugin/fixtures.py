@@ -32,3 +32,9 @@ def for_all(request: pytest.FixtureRequest) -> ForAll:
     """Runs a function on generated examples. A known failure is not worth shrinking."""
     thorough = request.config.stash[SETTINGS].thorough
     return ForAll(thorough=thorough, shrink=_planned(request).known_reason is None)
+
+
+@pytest.fixture
+def time_limit(request: pytest.FixtureRequest) -> float:
+    """The seconds that one call may take. A check's own waits are shares of this."""
+    return request.config.stash[SETTINGS].timeout

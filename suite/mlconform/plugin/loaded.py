@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 
 from mlconform.adapter import DEVICES, Adapter, Device
 from mlconform.checking.boundary import arrange
+from mlconform.checking.declare import checks_of
 from mlconform.checking.signals import Signal, classify
 from mlconform.errors import ProtocolError, UsageError
 from mlconform.loading import load_adapters
@@ -36,7 +37,10 @@ class LoadedTarget:
 
 
 def _profile(adapter: Adapter, asked_for: Collection[Device]) -> Profile:
-    reasons = {device: _why_unused(adapter, device, asked_for) for device in DEVICES}
+    reasons: dict[Device, str | None] = {"cpu": None}
+    # A contract that computes on no device runs the same whichever is asked for.
+    if any(check.per_device for check in checks_of(adapter.component)):
+        reasons = {device: _why_unused(adapter, device, asked_for) for device in DEVICES}
     return Profile(
         capabilities=tuple(sorted(adapter.capabilities)),
         packages={name: _version(name) for name in adapter.packages},

@@ -50,6 +50,12 @@ def _require_what_was_asked_for(settings: Settings, profiles: Mapping[str, Profi
                     f"{name} cannot run {component} on the {device} that was asked for: {reason}. "
                     "Run where it can, or leave that device out."
                 )
+    for device in settings.devices:
+        if profiles and not any(device in profile.devices for profile in profiles.values()):
+            raise UsageError(
+                f"{name} has no check for the {device} that was asked for: "
+                f"{' and '.join(profiles)} runs on the cpu alone. Leave that device out."
+            )
     for capability in settings.required_capabilities:
         holders = [p for c, p in profiles.items() if capability in specs()[c].capabilities]
         if not holders or any(capability not in profile.capabilities for profile in holders):

@@ -14,16 +14,21 @@ class Fault:
     cases: frozenset
     name: str
     adapter: type
+    raises: str | None
 
 
 _planted = []
 
 
-def plant(requirement, cases, name, adapters):
-    """Each adapter must fail all of `cases`. None stands for every case of the requirement."""
+def plant(requirement, cases, name, adapters, raises=None):
+    """Each adapter must fail all of `cases`, or without any, every case of the requirement.
+
+    An exception does not count as that failure, unless its text contains `raises`.
+    """
     cases = frozenset(cases or (case.name for case in cases_of(find_requirement(requirement))))
     for variant, adapter in adapters.items():
-        _planted.append(Fault(requirement, cases, f"{requirement}-{name}-{variant}", adapter))
+        label = "-".join(filter(None, [requirement, name, variant]))
+        _planted.append(Fault(requirement, cases, label, adapter, raises))
 
 
 def all_faults():

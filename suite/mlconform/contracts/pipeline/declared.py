@@ -1,0 +1,61 @@
+"""What the adapter declares, checked so that no declaration can excuse a fault."""
+
+from typing import get_args
+
+from mlconform.checking.boundary import arrange
+from mlconform.contracts.pipeline.protocol import (
+    Conventions,
+    PipelineAdapter,
+    Shuffling,
+    UnevenShards,
+)
+from mlconform.contracts.pipeline.recipe import Recipe
+from mlconform.errors import ProtocolError
+
+_MOST_READ_AHEAD = 1_000_000
+
+# The checks of each capability see its effect through these others.
+_PREREQUISITES = {
+    "parallel": ("map",),
+    "processes": ("parallel",),
+    "sync": ("map", "batch"),
+    "timeout": ("sync",),
+}
+
+
+def check_declarations(adapter: PipelineAdapter) -> None:
+    for capability, others in _PREREQUISITES.items():
+        missing = [name for name in others if name not in adapter.capabilities]
+        if missing and capability in adapter.capabilities:
+            raise ProtocolError(f"The capability {capability!r} needs {missing[0]!r}. Declare it.")
+    conventions = adapter.conventions
+    if not isinstance(conventions, Conventions):
+        raise ProtocolError(f"`conventions` is {conventions!r}. Make it a Conventions.")
+    for name, choices in (("shuffle", Shuffling), ("uneven_shards", UnevenShards)):
+        if (value := getattr(conventions, name)) not in get_args(choices):
+            raise ProtocolError(
+                f"`conventions.{name}` is {value!r}. Choose from {get_args(choices)}."
+            )
+    if (
+        type(conventions.read_ahead) is not int
+        or not 0 <= conventions.read_ahead <= _MOST_READ_AHEAD
+    ):
+        raise ProtocolError(
+            f"`conventions.read_ahead` is {conventions.read_ahead!r}. "
+            f"Give a number of rows up to {_MOST_READ_AHEAD}."
+        )
+
+
+def declared_lanes(adapter: PipelineAdapter, rows: int, recipe: Recipe) -> list[list[int]]:
+    def lanes() -> list[list[int]]:
+        return [[int(row) for row in lane] for lane in adapter.lanes(rows, recipe)]
+
+    declared = arrange(lanes)
+    each_row_once = sorted(row for lane in declared for row in lane) == list(range(rows))
+    in_order = all(lane == sorted(lane) for lane in declared)
+    if not each_row_once or not in_order or len(declared) > recipe.workers:
+        raise ProtocolError(
+            f"lanes() gave {len(declared)} lane(s) for {rows} rows and {recipe.workers} worker(s). "
+            "Give at most one per worker, with each row in exactly one, in rising order."
+        )
+    return declared

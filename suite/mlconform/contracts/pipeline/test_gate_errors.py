@@ -1,0 +1,117 @@
+"""A gate that is misused: built wrongly, updated wrongly, or never updated."""
+
+from concurrent.futures import Future
+
+from mlconform.checking.boundary import refuses
+from mlconform.checking.declare import case, requirement
+from mlconform.checking.signals import NotApplicable, Raised, Violation
+from mlconform.contracts.pipeline.delivery import Item, listed
+from mlconform.contracts.pipeline.gated import GATE, Gated
+from mlconform.contracts.pipeline.harness import Pipelines
+from mlconform.contracts.pipeline.probes import unchanged
+from mlconform.contracts.pipeline.recipe import Batch, Gate, Map, Shuffle, Stage
+from mlconform.contracts.pipeline.sources import table
+
+MAP = Map((unchanged,), ("row",))
+# Wide enough for every row, so that a stall and its timeout cannot pass for a refusal.
+WIDE = 20
+BETWEEN = (case("adjacent", between=[]), case("after-a-map", between=[MAP]))
+
+
+def first_batch(pipelines: Pipelines, *stages: Stage) -> None:
+    with pipelines.build(table(100), *stages, Batch(10)) as built:
+        built.iterate().read()
+
+
+@requirement("PIPE-20", *BETWEEN)
+def test_scenario_of_a_shuffle_after_the_gate(pipelines: Pipelines, between: list[Map]) -> None:
+    first_batch(pipelines, Shuffle(4), Gate(GATE, WIDE), *between)
+
+    if not refuses(lambda: first_batch(pipelines, Gate(GATE, WIDE), *between, Shuffle(4))):
+        raise Violation("a shuffle after a gate: no error up to the first batch")
+
+
+@requirement("PIPE-21", *BETWEEN)
+def test_scenario_of_a_repeated_name(pipelines: Pipelines, between: list[Map]) -> None:
+    first_batch(pipelines, Gate(GATE, WIDE), *between, Gate("other", WIDE))
+
+    if not refuses(lambda: first_batch(pipelines, Gate(GATE, WIDE), *between, Gate(GATE, WIDE))):
+        raise Violation(f"two gates named {GATE!r}: no error up to the first batch")
+
+
+def read_without_an_update(pipelines: Pipelines) -> Future[Item | None]:
+    gated = Gated(pipelines, 24, Batch(4), timeout=2)
+    gated.take(1)
+    limit = 2 + 2 * pipelines.patience
+    attempt = gated.iteration.try_read(limit)
+    if not attempt.done():
+        raise Violation(
+            f"a gate with a timeout of 2 s and no update: still waiting after {limit} s"
+        )
+    if not isinstance(attempt.exception(), Raised | None):
+        attempt.result()
+    return attempt
+
+
+@requirement("PIPE-25")
+def test_stops_waiting(pipelines: Pipelines) -> None:
+    read_without_an_update(pipelines)
+
+
+@requirement("PIPE-26")
+def test_raises_when_it_stops_waiting(pipelines: Pipelines) -> None:
+    attempt = read_without_an_update(pipelines)
+    if not attempt.exception():
+        got = f"the rows {listed(item.rows)}" if (item := attempt.result()) else "the epoch's end"
+        raise Violation(f"a read after the gate's timeout: got {got}, expected an exception")
+
+
+BAD_UPDATES = (
+    case("unknown-name", name="polcy", num_batch=None, data={"update": 99}),
+    case("zero", name=GATE, num_batch=0, data={"update": 99}),
+    case("negative", name=GATE, num_batch=-1, data={"update": 99}),
+)
+
+
+def after_one_update(pipelines: Pipelines, num_batch: int | None = None) -> Gated:
+    """At a closed gate, having shown that a valid update works."""
+    gated = Gated(pipelines, 24, Batch(4), timeout=pipelines.patience)
+    gated.take(1)
+    gated.update(num_batch=num_batch)
+    gated.take(1)
+    return gated
+
+
+@requirement("PIPE-27", *BAD_UPDATES)
+def test_refuses_a_bad_update(
+    pipelines: Pipelines, name: str, num_batch: int | None, data: object
+) -> None:
+    gated = after_one_update(pipelines, num_batch=1)
+
+    if not refuses(lambda: gated.built.update(name, num_batch, data)):
+        raise Violation(
+            f"an update of {name!r} with num_batch={num_batch} (the gate is {GATE!r}): no error"
+        )
+
+
+@requirement(
+    "PIPE-28", *BAD_UPDATES, case("callback", name=GATE, num_batch=None, data={"fail": True})
+)
+def test_bad_update_changes_nothing(
+    pipelines: Pipelines, name: str, num_batch: int | None, data: dict[str, object]
+) -> None:
+    def spoiled() -> tuple[Gated, bool]:
+        gated = after_one_update(pipelines)
+        refused = refuses(lambda: gated.built.update(name, num_batch, data))
+        gated.note(f"a failed update ({name}, num_batch={num_batch}, data={data})")
+        return gated, refused
+
+    gated, refused = spoiled()
+    if not refused and "fail" not in data:
+        raise NotApplicable("It does not refuse this update, which is PIPE-27's to report.")
+    if gated.policies[GATE].state == data.get("update"):
+        raise Violation(f"a refused update of {name!r} with num_batch={num_batch} ran the callback")
+    gated.assert_closed()
+    # A callback that runs in the background has to report through the next read instead.
+    if refused:
+        spoiled()[0].finish()
