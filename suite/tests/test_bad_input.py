@@ -165,6 +165,15 @@ def test_a_failed_smoke_call_is_one_error(project, source, fragments):
     assert run.verdicts == {"cpu": "incomplete"}
 
 
+def test_the_pipeline_runs_without_any_framework(project):
+    hide = "import sys\nsys.modules.update(torch=None, tensorflow=None, mindspore=None)"
+    project.write("hidden/sitecustomize.py", hide)
+    project.environment["PYTHONPATH"] += f":{project.folder / 'hidden'}"
+
+    assert_refused(project.run(), "needs torch", "leave it out with: --component pipeline")
+    assert project.run("--component=pipeline", "--requirement=PIPE-17").status == 0
+
+
 def test_a_missing_framework_names_what_to_install(project):
     # The import system takes None for a module that is not there.
     project.write("hidden/sitecustomize.py", "import sys\nsys.modules['timm'] = None")

@@ -33,15 +33,20 @@ def test_the_readmes_run(project):
     assert_console_block_is_true(project, "README.md")
 
 
-def test_the_example_adapter(project):
-    project.write("my_adapter.py", blocks("docs/ema-adapter.md", "python")[0])
+@pytest.mark.parametrize("component", specs())
+def test_the_example_adapter(project, component):
+    page = f"docs/{component}-adapter.md"
+    project.write("my_adapter.py", blocks(page, "python")[0])
 
-    assert_console_block_is_true(project, "docs/ema-adapter.md")
+    assert_console_block_is_true(project, page)
 
 
-@pytest.mark.parametrize(("position", "result"), [(0, "ema.pt"), (1, "run/epoch_3.pt")])
-def test_the_references_examples(project, position, result):
-    run = project.python("-c", blocks("docs/reference-ema.md", "python")[position])
+@pytest.mark.parametrize(
+    ("component", "position", "result"),
+    [("ema", 0, "ema.pt"), ("ema", 1, "run/epoch_3.pt"), ("pipeline", 0, "position.json")],
+)
+def test_the_references_examples(project, component, position, result):
+    run = project.python("-c", blocks(f"docs/reference-{component}.md", "python")[position])
 
     assert run.status == 0, run.stderr
     assert (project.folder / result).exists()
@@ -59,8 +64,9 @@ def test_ci_runs_the_readmes_test_command():
 
 def test_every_option_and_capability_is_described():
     assert [name for name in OPTIONS if f"`--{name}" not in text_of("docs/running.md")] == []
-    guide = text_of("docs/ema-adapter.md")
-    assert [name for name in specs()["ema"].capabilities if f"`{name}`" not in guide] == []
+    for component, spec in specs().items():
+        guide = text_of(f"docs/{component}-adapter.md")
+        assert [name for name in spec.capabilities if f"`{name}`" not in guide] == []
 
 
 @pytest.mark.parametrize("target", sorted(shipped_targets().keys() - {"reference"}))
@@ -72,9 +78,9 @@ def test_the_table_of_findings(target):
         for level in ("MUST", "SHOULD")
     )
 
-    row = re.findall(rf"^\| `{target}` \|(.*)\|$", text_of("docs/ema-contract.md"), re.MULTILINE)[
-        -1
-    ]
+    (component,) = shipped_targets()[target]
+    page = text_of(f"docs/{component}-contract.md")
+    row = re.findall(rf"^\| `{target}` \|(.*)\|$", page, re.MULTILINE)[-1]
     version, *cells = (cell.strip() for cell in row.split("|"))
 
     assert cells == ["not_conformant" if musts else "conformant", musts, shoulds]

@@ -156,6 +156,20 @@ def test_asking_for_an_absent_device_is_no_answer(check, selection):
     assert check(GpuIsAbsent, *selection).status == 2
 
 
+def test_a_contract_without_devices_runs_beside_one_on_the_gpu(project):
+    both = "from toys import pipeline, sound\nboth = [sound.WithPretendGpu, pipeline.Threaded]"
+    project.write("adapters.py", both)
+    options = ["--device=gpu", "--requirement=PIPE-01"]
+
+    together = project.run("adapters.py:both", *options, "--requirement=EMA-31")
+    alone = project.run("adapters.py:both", *options)
+
+    verdicts = [(each["component"], each["device"]) for each in together.report["verdicts"]]
+    assert (together.status, verdicts) == (0, [("ema", "gpu"), ("pipeline", "cpu")])
+    assert alone.status == 2
+    assert "pipeline runs on the cpu alone" in alone.stderr
+
+
 def test_thorough_tries_many_more_examples_and_the_same_each_time(check):
     def decays_tried(*arguments):
         tried = []

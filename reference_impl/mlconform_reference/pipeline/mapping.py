@@ -11,7 +11,7 @@ from mlconform_reference.pipeline.randomness import per_thread
 from mlconform_reference.pipeline.rows import Cursor, Row, Rows, Values
 from mlconform_reference.pipeline.transform import Task, Transform
 
-_ROWS_IN_FLIGHT_PER_WORKER = 64
+_ROWS_IN_FLIGHT_PER_WORKER = 128
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ _Numbered = tuple[int, Task]
 _Result = Values | BaseException
 
 # Long enough to hide a trip to another process, short enough to keep the workers level.
-_CHUNK_SECONDS = 0.04
+_CHUNK_SECONDS = 0.1
 
 
 class OrderedWorkers:
