@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import time
 
 import numpy as np
 import pytest
@@ -146,6 +147,7 @@ def test_an_endless_repeat_goes_on_unless_it_is_empty():
     assert values(itertools.islice(numbers(2).repeat(), 7)) == [0, 1, 0, 1, 0, 1, 0]
     assert values(numbers(0).repeat()) == []
     assert numbers(2).repeat().get_dataset_size() == 2
+    assert numbers(8).repeat().filter(lambda x: x % 2).batch(2).get_dataset_size() == 2
 
 
 def test_an_iterator_past_its_last_epoch_warns():
@@ -255,6 +257,36 @@ def test_a_restore_reads_no_earlier_row_of_a_table():
     iterator.load_state_dict(state)
 
     assert values(iterator) == [read] == [list(range(900, 1000))]
+
+
+def test_the_iterators_after_a_restored_one_go_on_too():
+    dataset = numbers(20, shuffle=True)
+    values(dataset)
+    iterator = iter(dataset)
+    state, expected = iterator.state_dict(), [values(iterator), values(dataset)]
+    dataset = numbers(20, shuffle=True)
+    iterator = iter(dataset)
+
+    iterator.load_state_dict(state)
+
+    assert [values(iterator), values(dataset)] == expected
+
+
+def test_two_iterators_never_read_a_table_at_once():
+    class OneOpenFile:
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            self.position = index
+            time.sleep(0.001)
+            return self.position
+
+    dataset = ds.GeneratorDataset(OneOpenFile(), "x", shuffle=False)
+
+    assert [(a, b) for (a,), (b,) in zip(dataset, dataset, strict=True)] == [
+        (n, n) for n in range(40)
+    ]
 
 
 def test_a_state_of_format_1_opens():

@@ -1,10 +1,12 @@
 """What the reference pipeline says when its input is wrong."""
 
+import gc
 import math
 import os
 import signal
 import threading
 import traceback
+import weakref
 
 import numpy as np
 import pytest
@@ -197,6 +199,27 @@ def test_a_refused_state_changes_nothing(spoil, message):
         iterator.load_state_dict(spoil(iterator.state_dict()))
 
     assert [int(row) for (row,) in iterator] == [1, 2, 3, 4]
+
+
+def test_a_shuffle_of_batches_refuses_another_batch_size():
+    small, large = (iter(table(range(24)).batch(size).shuffle(3)) for size in (2, 4))
+
+    with pytest.raises(ValueError, match="another pipeline"):
+        large.load_state_dict(small.state_dict())
+
+
+def test_a_caught_error_keeps_nothing_alive():
+    def trial():
+        model = np.zeros(3)
+        try:
+            list(table([0]).map(lambda x: 1 // int(x)))
+        except ds.PipelineError:
+            return weakref.ref(model)
+
+    model = trial()
+    gc.collect()
+
+    assert model() is None
 
 
 def test_a_stream_that_has_shrunk_is_noticed():

@@ -99,12 +99,12 @@ def test_two_datasets_on_one_gate_keep_their_own_batch_sizes():
 
 def test_it_prefetches_up_to_the_gate_and_the_window_beyond_it():
     read, mapped = threading.Semaphore(0), threading.Semaphore(0)
-    dataset = numbers(100).map(lambda x: read.release() or x).sync_wait("policy", 3)
+    dataset = numbers(40).map(lambda x: read.release() or x).sync_wait("policy", 3)
     iterator = iter(dataset.map(lambda x: mapped.release() or x).batch(4))
 
     next(iterator)
 
-    assert all(read.acquire(timeout=30) for _ in range(100))
+    assert all(read.acquire(timeout=30) for _ in range(32))
     assert all(mapped.acquire(timeout=30) for _ in range(12))
     assert not mapped.acquire(timeout=0.1)
 
@@ -140,14 +140,51 @@ def test_being_slow_does_not_trip_the_timeout(slow):
     assert seen == list(range(6))
 
 
-def test_an_update_between_epochs_counts_for_the_next():
+def test_an_update_between_epochs_can_open_the_whole_of_the_next():
     ds.config.set_callback_timeout(5)
     dataset = numbers(8).sync_wait("policy").batch(2)
     iterator = dataset.create_tuple_iterator()
 
     for _ in range(2):
-        dataset.sync_update("policy", num_batch=3)
+        dataset.sync_update("policy", num_batch=4)
         assert len(list(iterator)) == 4
+
+
+def test_an_update_between_epochs_does_not_make_the_next_one_stale():
+    policy = Policy()
+    dataset = gated(6, policy).map(policy.stamp).batch(2)
+    iterator = dataset.create_tuple_iterator()
+    train(dataset, iterator)
+
+    dataset.sync_update("policy", data=10)
+
+    assert train(dataset, iterator, first=10) == [{10}, {11}, {12}]
+
+
+def test_a_slow_callback_in_another_thread_does_not_trip_the_timeout():
+    ds.config.set_callback_timeout(0.05)
+    began = threading.Event()
+    dataset = numbers(2).sync_wait("policy", callback=lambda _: began.set() or time.sleep(0.4))
+    iterator = iter(dataset)
+    next(iterator)
+
+    threading.Thread(target=dataset.sync_update, args=["policy"]).start()
+    began.wait()
+
+    assert next(iterator) == [1]
+
+
+def test_the_prefetch_size_bounds_every_buffer(monkeypatch):
+    monkeypatch.setattr(ds.config._settings, "prefetch_size", 1)
+    read = []
+    dataset = numbers(1000).map(lambda x: read.append(x) or x).sync_wait("policy", 500)
+    iterator = iter(dataset.map(abs, num_parallel_workers=2).batch(10))
+
+    next(iterator)
+    time.sleep(0.2)
+
+    # One batch delivered, and one in each of three buffers, with a row in hand here and there.
+    assert 20 <= len(read) <= 43
 
 
 @pytest.mark.parametrize("saved_before_the_update", [False, True])

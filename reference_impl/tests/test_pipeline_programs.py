@@ -98,6 +98,9 @@ class Shared:
     def update(cls, data):
         cls.state = data
 
+    def set(self, data):
+        type(self).state = data
+
     def __call__(self, row):
         return self.state
 """
@@ -107,7 +110,16 @@ class Shared:
 def test_workers_see_global_state_in_a_script_without_a_main_guard(start, tmp_path, policy):
     (tmp_path / "policy.py").write_text(POLICY)
     program = """
-        for callback, operation in ((update, stamp), (Shared.update, Shared())):
+        import functools
+
+        for callback, operation in (
+            (update, stamp),
+            (lambda data: update(data), stamp),
+            (functools.partial(update), functools.partial(stamp)),
+            (Shared.update, Shared()),
+            (Shared().set, Shared()),
+        ):
+            callback(0)
             dataset = ds.GeneratorDataset(range(6), "x").sync_wait("policy", callback=callback)
             dataset = dataset.map(operation, num_parallel_workers=2, python_multiprocessing=True)
             for step, (batch,) in enumerate(dataset.batch(2), 1):
@@ -115,7 +127,53 @@ def test_workers_see_global_state_in_a_script_without_a_main_guard(start, tmp_pa
                 dataset.sync_update("policy", data=step)
     """
 
-    assert output_of(start(program, f"{IMPORT}\n{policy}")) == "0 0 1 1 2 2 " * 2
+    assert output_of(start(program, f"{IMPORT}\n{policy}")) == "0 0 1 1 2 2 " * 5
+
+
+def test_workers_see_the_scripts_command_line(start, tmp_path):
+    (tmp_path / "options.py").write_text(
+        "import sys\nARGV = sys.argv[:]\ndef argv(row): return ARGV"
+    )
+    program = """
+        import options, sys
+        sys.argv.append("--scale=2")
+        dataset = ds.GeneratorDataset([0], "x").map(options.argv, python_multiprocessing=True)
+        print(*next(iter(dataset)))
+    """
+
+    assert output_of(start(program)) == "['train.py' '--scale=2']\n"
+
+
+def test_workers_seed_torchs_generators(start):
+    program = """
+        import torch
+        own = torch.Generator()
+        dataset = ds.GeneratorDataset(range(4), "x").sync_wait("policy", callback=print).map(
+            lambda row: [torch.rand(()).item(), torch.rand((), generator=own).item()],
+            python_multiprocessing=True,
+        )
+        for _ in range(2):
+            ds.config.set_seed(0)
+            for (row,) in dataset:
+                dataset.sync_update("policy", data=" ".join(map(str, row)))
+    """
+
+    draws = output_of(start(program)).split()
+
+    assert draws[:8] == draws[8:]
+    assert len(set(draws)) == 8
+
+
+def test_what_a_worker_cannot_load_is_explained(start):
+    program = """
+        import functools
+        @functools.cache
+        def table():
+            return 1
+        list(ds.GeneratorDataset([0], "x").map(lambda row: table(), python_multiprocessing=True))
+    """
+
+    assert "Define that in a module" in start(program).communicate(timeout=SECONDS)[1]
 
 
 def test_it_needs_only_numpy(start):

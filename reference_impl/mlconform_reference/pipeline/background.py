@@ -14,7 +14,8 @@ from weakref import ref
 _Item = TypeVar("_Item")
 
 # A thread inside user code cannot be stopped. It is a daemon, and ends when that code returns.
-_JOIN_SECONDS = 1.0
+# It gets some time all the same, since torch aborts a process that exits while it is in a call.
+_JOIN_SECONDS = 3.0
 
 
 class Stopped(BaseException):

@@ -67,10 +67,17 @@ def get_prefetch_size() -> int:
     return _settings.prefetch_size
 
 
-def seed_for_iterator(dataset: object) -> int:
+def seed_for_iterator(pipeline: object) -> int:
     """Different for each iterator of a dataset, or a new one per epoch would repeat the order."""
     if _settings.seed is None:
         return random.SystemRandom().getrandbits(63)
-    earlier = _settings.iterators_since_seed.get(dataset, 0)
-    _settings.iterators_since_seed[dataset] = earlier + 1
+    earlier = _settings.iterators_since_seed.get(pipeline, 0)
+    _settings.iterators_since_seed[pipeline] = earlier + 1
     return earlier << 32 | _settings.seed
+
+
+def continue_after(pipeline: object, restored_seed: int) -> None:
+    """Let the iterators that follow a restored one be those that followed it the first time."""
+    earlier, seed = divmod(restored_seed, 2**32)
+    if seed == _settings.seed:
+        _settings.iterators_since_seed[pipeline] = earlier + 1

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from mlconform_reference.pipeline import arguments, config
+from mlconform_reference.pipeline import arguments
 from mlconform_reference.pipeline.arguments import Names
 from mlconform_reference.pipeline.errors import PipelineError, no_such
 from mlconform_reference.pipeline.gate import Gate, gates_of
@@ -123,7 +123,7 @@ class Dataset:
             return dict(zip(columns(), values, strict=True))
 
         epochs = arguments.count_or_endless("num_epochs", num_epochs)
-        return DatasetIterator(self._last, config.seed_for_iterator(self), epochs, present)
+        return DatasetIterator(self._last, epochs, present)
 
     def create_tuple_iterator(
         self, columns: Names | None = None, num_epochs: int = -1, output_numpy: bool = False
@@ -140,7 +140,7 @@ class Dataset:
             return [values[at] for at in positions] if positions else list(values)
 
         epochs = arguments.count_or_endless("num_epochs", num_epochs)
-        return DatasetIterator(self._last, config.seed_for_iterator(self), epochs, present)
+        return DatasetIterator(self._last, epochs, present)
 
     def __iter__(self) -> DatasetIterator[list[NDArray[Any]]]:
         return self.create_tuple_iterator(num_epochs=1)

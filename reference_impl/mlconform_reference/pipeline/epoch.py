@@ -27,7 +27,7 @@ class Epoch:
         self._seed = start.seed
         self._cursor = start.cursor
         self._gates = gates_of(last)
-        self.windows = {
+        self._windows = {
             name: Window(
                 self.background,
                 rows_per_batch=last.rows_per_item // gate.rows_per_item,
@@ -43,25 +43,33 @@ class Epoch:
         return self._output is not None
 
     def position(self) -> Position:
-        open_batches = {name: w.released - self._delivered for name, w in self.windows.items()}
+        open_batches = {name: w.released - self._delivered for name, w in self._windows.items()}
         return Position(self._seed, self.number, self._cursor, open_batches)
 
     def following(self) -> Position:
         return Position(self._seed, self.number + 1)
 
+    def release(self, name: str, batches: int) -> None:
+        window = self._windows[name]
+        if self.number and self._cursor is None and not self.started:
+            # An update between epochs, such as a validation loss, must not put the gate ahead.
+            batches = max(batches - window.released, 0)
+        window.release(batches)
+
     def start(self, pools: Mapping[Operator, ProcessPool], prefetch: int) -> None:
-        for name, window in self.windows.items():
+        for name, window in self._windows.items():
             # Saved between a batch and its update, and restored into a loop that reads first.
             if not window.released:
                 window.release(self._gates[name].num_batch)
-        self._output = Prefetch(self.background, "output", self._rows(pools), prefetch)
+        self._output = Prefetch(self.background, "output", self._rows(pools, prefetch), prefetch)
 
-    def _rows(self, pools: Mapping[Operator, ProcessPool]) -> Rows:
+    def _rows(self, pools: Mapping[Operator, ProcessPool], prefetch: int) -> Rows:
         source = next(self._last.lineage())
         assert isinstance(source, Source)
         key = (self._seed, source.shard_id, self.number)
-        windows: dict[Operator, Window] = {self._gates[n]: w for n, w in self.windows.items()}
-        yield from self._last.rows(Pass(key, self.background, windows, pools), self._cursor)
+        windows: dict[Operator, Window] = {self._gates[n]: w for n, w in self._windows.items()}
+        run = Pass(key, self.background, windows, pools, prefetch * self._last.rows_per_item)
+        yield from self._last.rows(run, self._cursor)
 
     def take(self, timeout: float) -> Values | End:
         assert self._output is not None
@@ -83,8 +91,10 @@ class Epoch:
                 pass
             closed = [
                 name
-                for name, window in self.windows.items()
-                if window.waiting and window.released <= self._delivered
+                for name, window in self._windows.items()
+                if window.waiting
+                and window.released <= self._delivered
+                and not self._gates[name].updating
             ]
             since = (since or time.monotonic()) if closed else None
             if since and time.monotonic() - since >= timeout:

@@ -9,8 +9,6 @@ from mlconform_reference.pipeline.background import Prefetch
 from mlconform_reference.pipeline.operator import Operator, Pass, Step
 from mlconform_reference.pipeline.rows import Cursor, Rows
 
-_LEAST_ROWS_READY = 256
-
 
 class Listener(Protocol):
     def refresh_workers(self) -> None: ...
@@ -32,6 +30,7 @@ class Gate(Step):
         self.condition_name = condition_name
         self.num_batch = num_batch
         self.callback = callback
+        self.updating = False
         self._listeners: WeakSet[Listener] = WeakSet()
         self._lock = threading.RLock()
 
@@ -42,7 +41,7 @@ class Gate(Step):
             return rows
         if not gates_of(self.upstream):
             # What comes before the first gate depends on no update, so it need not wait for one.
-            size = 2 * max(window.rows_per_batch, _LEAST_ROWS_READY // self.rows_per_item)
+            size = run.rows_ahead // self.rows_per_item
             rows = iter(Prefetch(run.background, "source", rows, size))
         return window.admit(rows)
 
@@ -56,11 +55,15 @@ class Gate(Step):
     def update(self, batches: int | None, data: object) -> None:
         """Whatever can raise comes first, so that a failed update releases nothing."""
         with self._lock:
-            if self.callback is not None:
-                self.callback(data)
-            listeners = list(self._listeners)
-            for listener in listeners:
-                listener.refresh_workers()
+            self.updating = True
+            try:
+                if self.callback is not None:
+                    self.callback(data)
+                listeners = list(self._listeners)
+                for listener in listeners:
+                    listener.refresh_workers()
+            finally:
+                self.updating = False
             for listener in listeners:
                 listener.release(self, self.num_batch if batches is None else batches)
 

@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
+from mlconform_reference.pipeline import config
+from mlconform_reference.pipeline.errors import PipelineError
 from mlconform_reference.pipeline.operator import Operator
 from mlconform_reference.pipeline.position import Position, from_state, to_state
 from mlconform_reference.pipeline.rows import Values
@@ -17,12 +19,12 @@ class DatasetIterator(Generic[_Item]):
     """Each `for` loop over it is one epoch. Get one from `create_dict_iterator` or its sibling."""
 
     def __init__(
-        self, last: Operator, seed: int, epochs: int | None, present: Callable[[Values], _Item]
+        self, last: Operator, epochs: int | None, present: Callable[[Values], _Item]
     ) -> None:
         self._last = last
         self._epochs = epochs
         self._present = present
-        self._open(Position(seed))
+        self._open(Position(config.seed_for_iterator(last)))
 
     def _open(self, position: Position) -> None:
         self._session = Session(self._last, position, self._epochs)
@@ -41,7 +43,13 @@ class DatasetIterator(Generic[_Item]):
         return self
 
     def __next__(self) -> _Item:
-        values = self._session.next()
+        try:
+            values = self._session.next()
+        except PipelineError:
+            # Or the finaliser would keep the error, and its traceback the caller's variables.
+            if self._session.closed:
+                self._close()
+            raise
         if values is None:
             raise StopIteration
         return self._present(values)
@@ -55,6 +63,7 @@ class DatasetIterator(Generic[_Item]):
         position = from_state(state, self._last)
         self._close()
         self._open(position)
+        config.continue_after(self._last, position.seed)
 
     def close(self) -> None:
         """End the threads and processes. Dropping the iterator does the same."""

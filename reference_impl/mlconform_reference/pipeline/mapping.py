@@ -11,7 +11,8 @@ from mlconform_reference.pipeline.randomness import per_thread
 from mlconform_reference.pipeline.rows import Cursor, Row, Rows, Values
 from mlconform_reference.pipeline.transform import Task, Transform
 
-_ROWS_IN_FLIGHT_PER_WORKER = 128
+_MOST_ROWS_PER_WORKER = 128
+_LEAST_ITEMS_PER_WORKER = 4
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,8 @@ class Map(Step):
 
         pool = run.pools.get(self)
         workers = pool.workers() if pool else [self.transform().answer] * self.workers
-        in_flight = self.workers * max(_ROWS_IN_FLIGHT_PER_WORKER // self.rows_per_item, 2)
+        rows_ahead = min(run.rows_ahead, self.workers * _MOST_ROWS_PER_WORKER)
+        in_flight = max(rows_ahead // self.rows_per_item, _LEAST_ITEMS_PER_WORKER * self.workers)
         ordered = OrderedWorkers(run.background, workers, in_flight)
         for (cursor, number, values), results in ordered.map(rows, task):
             if isinstance(results, BaseException):

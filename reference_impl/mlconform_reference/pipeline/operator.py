@@ -23,6 +23,10 @@ class Pass:
     windows: Mapping["Operator", Window]
     """A gate without one stands open."""
     pools: Mapping["Operator", ProcessPool]
+    rows_ahead: int
+    """How many of the source's rows one buffer may hold."""
+    counting: bool = False
+    """An endless repeat then makes one pass."""
 
 
 class Operator(ABC):

@@ -48,7 +48,7 @@ class _Process:
         self._connection, theirs = Pipe()
         search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         with theirs:
-            arguments = [str(theirs.fileno()), str(os.getpid())]
+            arguments = [str(theirs.fileno()), str(os.getpid()), *sys.argv]
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", f"{__package__}.worker", *arguments],
                 stdin=subprocess.DEVNULL,

@@ -33,6 +33,10 @@ class Session:
     def finished(self) -> bool:
         return self._epochs is not None and self.epoch.number >= self._epochs
 
+    @property
+    def closed(self) -> bool:
+        return self._error is not None
+
     def next(self) -> Values | None:
         """None at the end of an epoch. An error stays, so that it cannot pass for that end."""
         if self.finished:
@@ -70,8 +74,8 @@ class Session:
                 pool.refresh()
 
     def release(self, gate: Gate, batches: int) -> None:
-        if not self._error:
-            self.epoch.windows[gate.condition_name].release(batches)
+        if not self.closed:
+            self.epoch.release(gate.condition_name, batches)
 
     def close(self, error: BaseException | None = None) -> None:
         self._error = self._error or error or PipelineError("The iterator is closed.")
@@ -88,7 +92,7 @@ def _pack(step: Map, last: Operator) -> bytes:
 
     transform = step.transform()
     try:
-        return pack(transform, [gate.callback for gate in gates_of(last).values()])
+        return pack(transform, [gate.callback for gate in gates_of(last).values() if gate.callback])
     except Exception as error:
         raise PipelineError(
             f"{step} cannot copy its operations to a worker process. {type(error).__name__}: "

@@ -50,6 +50,8 @@ class Table(Source):
     ) -> None:
         super().__init__(source, columns, shards, shard_id)
         self._shuffle = shuffle
+        # An abandoned iterator may still prefetch, and a source with one open file cannot share.
+        self._lock = threading.Lock()
 
     def size(self) -> int:
         return -(-len(self._source) // self._shards)
@@ -71,7 +73,8 @@ class Table(Source):
             number = (self.shard_id + place * self._shards) % length
             current.key = (run.key, self.number, taken)
             try:
-                values = self._values(self._source[number])
+                with self._lock:
+                    values = self._values(self._source[number])
             except BaseException as error:
                 raise self.failure(number, error) from error
             yield (taken,), number, values

@@ -42,7 +42,12 @@ class Filter(Step):
     def size(self) -> int:
         background = Background()
         try:
-            return sum(1 for _ in self.rows(Pass(("size",), background, {}, {}), None))
+            return sum(
+                1
+                for _ in self.rows(
+                    Pass(("size",), background, {}, {}, rows_ahead=0, counting=True), None
+                )
+            )
         finally:
             background.stop()
             per_thread.row.key = None
@@ -78,7 +83,9 @@ class Shuffle(Step):
             yield buffer[slot]
 
     def signature(self) -> str:
-        return f"shuffle({self._buffer_size})"
+        # Its cursor counts batches, if they are what it shuffles.
+        batches = [step.form for step in self.lineage() if isinstance(step, Batch)]
+        return " of ".join([f"shuffle({self._buffer_size})", *reversed(batches)])
 
 
 class Batch(Step):
@@ -89,6 +96,7 @@ class Batch(Step):
         self._batch_size = batch_size
         self._drop_remainder = drop_remainder
         self.rows_per_item *= batch_size
+        self.form = f"batch({batch_size}, {drop_remainder})"
 
     def rows(self, run: Pass, after: Cursor | None) -> Rows:
         columns = self.columns()
@@ -126,7 +134,7 @@ class Repeat(Step):
             for cursor, number, values in self.upstream.rows(this_pass, within):
                 empty = False
                 yield (turn, *cursor), number, values
-            if empty and self._count is None:
+            if self._count is None and (empty or run.counting):
                 return
             turn, within = turn + 1, None
 

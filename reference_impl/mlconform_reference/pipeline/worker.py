@@ -11,16 +11,17 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 
 from mlconform_reference.pipeline.errors import BadRow
-from mlconform_reference.pipeline.packing import RandomSource, unpack
+from mlconform_reference.pipeline.packing import unpack
 from mlconform_reference.pipeline.randomness import seed_from
 from mlconform_reference.pipeline.transform import Task
 
 
-def _seeding(tasks: Sequence[Task], generators: Sequence[RandomSource]) -> Iterator[Task]:
+def _seeding(tasks: Sequence[Task], generators: Sequence[Any]) -> Iterator[Task]:
     """Seed all generators before each row, so that no draw depends on which worker got the row."""
     for key, values in tasks:
         seed = seed_from((key, "global"))
@@ -32,6 +33,8 @@ def _seeding(tasks: Sequence[Task], generators: Sequence[RandomSource]) -> Itera
             seed = seed_from((key, position))
             if isinstance(generator, np.random.Generator):
                 generator.bit_generator.state = type(generator.bit_generator)(seed).state
+            elif hasattr(generator, "manual_seed"):
+                generator.manual_seed(seed >> 64)
             else:
                 generator.seed(seed % 2**32)
         yield key, values
@@ -75,5 +78,7 @@ def main(descriptor: int, parent: int) -> None:
 
 
 if __name__ == "__main__":
+    # The rest is the parent's command line, which a user's module may parse when it is imported.
+    _, descriptor, parent, *sys.argv = sys.argv
     with contextlib.suppress(EOFError, ConnectionError):
-        main(int(sys.argv[1]), int(sys.argv[2]))
+        main(int(descriptor), int(parent))

@@ -42,7 +42,7 @@ class ReferencePipeline(PipelineAdapter):
         {"map", "batch", "shuffle", "filter", "shard", "stream", "random_map", "state"}
         | {"parallel", "processes", "sync", "epochs", "timeout"}
     )
-    conventions = Conventions(uneven_shards="padded", read_ahead=1000)
+    conventions = Conventions(uneven_shards="padded", read_ahead=100)
 
     def build(self, recipe: Recipe) -> ReferenceDataset:
         return ReferenceDataset(recipe, processes="processes" in self.capabilities)
