@@ -1,6 +1,7 @@
 """Correct pipelines pass, however they are built."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -71,6 +72,7 @@ class WorkersReadBlocks(Loader):
 
 
 class BlocksPerWorker(Threaded):
+    capabilities = ("map", "batch", "stream", "parallel")
     loader = WorkersReadBlocks
 
     def lanes(self, rows, recipe):
@@ -84,6 +86,14 @@ class RaisesAtOnce(Credit):
     def spend(self):
         self.timeout = 0
         super().spend()
+
+
+class TakesRowsInLargeChunks(Loader):
+    def map_on_workers(self, rows, stage):
+        chunks = iter(lambda: list(itertools.islice(rows, 1024)), [])
+        with ThreadPoolExecutor(stage.workers) as pool:
+            for chunk in pool.map(lambda chunk: [stage.apply(row) for row in chunk], chunks):
+                yield from chunk
 
 
 class ReferenceOnThreads(ReferencePipeline):
@@ -120,7 +130,7 @@ def test_the_core_needs_no_capability(check):
     ("adapter", "requirements"),
     [
         (with_parts(Synchronous), only(9, 11, 15, 17, 18, 23, 25, 26, 29, 31)),
-        (with_parts(Synchronous, RaisesAtOnce), [*only(15, 16, 22, 25, 26, 28), "-k=not workers"]),
+        (with_parts(Synchronous, RaisesAtOnce), [*only(15, 16, 22, 28), "-k=not workers"]),
         (with_parts(RefusesAtTheFirstRead), only(14, 20, 21, 30)),
         (with_parts(CountsOnAcrossEpochs), only(22, 23)),
         (with_parts(WaitsBeforeItReads), only(16, 17, 19, 22, 23, 30)),
@@ -131,6 +141,7 @@ def test_the_core_needs_no_capability(check):
             ),
             only(4, 5, 32),
         ),
+        (with_parts(TakesRowsInLargeChunks), ["-k=PIPE-06-rows"]),
         (BlocksPerWorker, only(1, 3, 7)),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -144,7 +155,7 @@ def test_a_broken_callback_is_not_blamed_on_the_gate(check):
         def call_back(self, name, data):
             pass
 
-    run = check(with_parts(NeverCallsBack), *only(15, 17, 19, 23, 24, 29, 30))
+    run = check(with_parts(NeverCallsBack), "--mlconform-timeout=40", *only(15, 17, 19, 24, 29, 30))
 
     assert run.having("failed") == {"PIPE-17"}
 

@@ -1,10 +1,10 @@
 """A small, correct pipeline that shares nothing with the reference. Each step can be overridden."""
 
+import contextlib
 import itertools
 import json
 import queue
 import threading
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -148,25 +148,25 @@ class Loader:
     def ahead(self, items, size):
         ready, end = queue.Queue(size), object()
 
-        def put(entry):
-            while not self.closed:
-                try:
-                    return ready.put(entry, timeout=0.05)
-                except queue.Full:
-                    pass
-            raise SystemExit
+        def entries():
+            try:
+                yield from ((item, None) for item in items)
+                yield end, None
+            except Exception as error:
+                yield end, self.pass_on(error)
 
         def fill():
-            try:
-                for item in items:
-                    put((item, None))
-                put((end, None))
-            except Exception as error:
-                put((end, self.pass_on(error)))
-            except SystemExit:
-                with ready.mutex:
-                    ready.queue = deque([(end, None)])
-                    ready.not_empty.notify()
+            for entry in entries():
+                while not self.closed:
+                    with contextlib.suppress(queue.Full):
+                        ready.put(entry, timeout=0.05)
+                        break
+                else:
+                    # Wake whoever reads, whether or not the queue is full.
+                    with contextlib.suppress(queue.Empty):
+                        ready.get_nowait()
+                    ready.put((end, None))
+                    return
 
         threading.Thread(target=fill, daemon=True).start()
         while (entry := ready.get())[0] is not end:

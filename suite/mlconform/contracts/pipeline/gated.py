@@ -125,7 +125,7 @@ class Gated:
 
     def _assert_released(self, item: Item) -> None:
         for name, gate in self.models.items():
-            if min(times := self.times(item, name), default=0) < gate.earliest(self.delivered):
+            if min(times := item[_marks(name)[0]], default=0) < gate.earliest(self.delivered):
                 raise Violation(
                     f"the rows {listed(item.rows)} passed the gate {name!r} too early: got them "
                     f"after the updates {listed(times)}, expected after update "
@@ -175,17 +175,17 @@ class Gated:
         """
         require(self.closed_gates and self.has_more, "a gate is closed and rows are left")
         attempt = self.iteration.try_read(30 * self._pause)
-        if attempt.done() and not attempt.exception() and (item := attempt.result()):
+        if attempt.done() and not isinstance(attempt.exception(), Raised):
+            got = (
+                f"the rows {listed(item.rows)}" if (item := attempt.result()) else "the epoch's end"
+            )
             raise Violation(
                 f"batch {self.delivered}, which the gate {self.closed_gates[0]!r} has not "
-                f"released: got the rows {listed(item.rows)}, expected none\n{self.history()}"
+                f"released: got {got}, expected a wait or an exception\n{self.history()}"
             )
 
     def note(self, step: str) -> None:
         self._steps.append(step)
-
-    def times(self, item: Item, name: str = GATE) -> list[int]:
-        return item[_marks(name)[0]]
 
     def states(self, item: Item, name: str = GATE) -> list[int]:
         return item[_marks(name)[1]]

@@ -123,6 +123,9 @@ class Built:
     def assert_epoch(self, items: list[Item], rows: int, when: str) -> None:
         assert_groups(got=groups_of(items), expected=self.due(rows), when=when)
 
+    def drop(self) -> None:
+        del self._pipeline
+
     def close(self) -> None:
         """This judges nothing. It opens the gates first, since a close may wait for them."""
         iterations, self._iterations = self._iterations, []
@@ -184,9 +187,9 @@ class Iteration:
                 raise Violation(f"the epoch has not ended after {_MOST_ITEMS} items")
         return items
 
-    def try_read(self, seconds: float) -> Future[Item | None]:
+    def try_read(self, seconds: float, skip: int = 0) -> Future[Item | None]:
         """Ask for an item that may not come. Nothing else can be read afterwards."""
-        self.pending = in_thread(self.read)
+        self.pending = in_thread(lambda: [self.read() for _ in range(skip + 1)][-1])
         wait([self.pending], seconds)
         return self.pending
 

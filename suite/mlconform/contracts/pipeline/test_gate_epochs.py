@@ -41,11 +41,24 @@ def test_epochs_on_one_iterator(pipelines: Pipelines, rows: int, batch: Batch) -
     gated = Gated(pipelines, rows, batch, epochs=3, timeout=pipelines.patience)
     for epoch in range(3):
         for item in gated.train():
-            if len(set(times := gated.times(item))) > 1:
+            if len(set(states := gated.states(item))) > 1:
                 raise Violation(
-                    f"the rows {listed(item.rows)} of epoch {epoch}, with {batch}: got them "
-                    f"mapped after the updates {times}, expected one state for the whole batch"
+                    f"the rows {listed(item.rows)} of epoch {epoch}, with {batch}: got the states "
+                    f"{states}, expected one for the whole batch"
                 )
+
+
+@requirement("PIPE-23", case("still-gated"))
+def test_later_epoch_is_still_gated(pipelines: Pipelines) -> None:
+    gated = Gated(pipelines, 24, Batch(4), epochs=2, timeout=pipelines.patience)
+    gated.train()
+    # The last update released one batch, and the new epoch may bring a window of its own.
+    attempt = gated.iteration.try_read(0.5, skip=2)
+    if attempt.done() and not attempt.exception() and attempt.result():
+        raise Violation(
+            f"batches in the second epoch without an update: got 3, expected at most 2\n"
+            f"{gated.history()}"
+        )
 
 
 @requirement(

@@ -1,5 +1,6 @@
 """A gate that is misused: built wrongly, updated wrongly, or never updated."""
 
+import time
 from concurrent.futures import Future
 
 from mlconform.checking.boundary import refuses
@@ -24,15 +25,15 @@ def first_batch(pipelines: Pipelines, *stages: Stage) -> None:
 
 
 @requirement("PIPE-20", *BETWEEN)
-def test_scenario_of_a_shuffle_after_the_gate(pipelines: Pipelines, between: list[Map]) -> None:
+def test_scenario_of_a_shuffle_after_the_gate(pipelines: Pipelines, between: list[Stage]) -> None:
     first_batch(pipelines, Shuffle(4), Gate(GATE, WIDE), *between)
 
     if not refuses(lambda: first_batch(pipelines, Gate(GATE, WIDE), *between, Shuffle(4))):
         raise Violation("a shuffle after a gate: no error up to the first batch")
 
 
-@requirement("PIPE-21", *BETWEEN)
-def test_scenario_of_a_repeated_name(pipelines: Pipelines, between: list[Map]) -> None:
+@requirement("PIPE-21", *BETWEEN, case("third-gate", between=[Gate("second", WIDE)]))
+def test_scenario_of_a_repeated_name(pipelines: Pipelines, between: list[Stage]) -> None:
     first_batch(pipelines, Gate(GATE, WIDE), *between, Gate("other", WIDE))
 
     if not refuses(lambda: first_batch(pipelines, Gate(GATE, WIDE), *between, Gate(GATE, WIDE))):
@@ -55,7 +56,11 @@ def read_without_an_update(pipelines: Pipelines) -> Future[Item | None]:
 
 @requirement("PIPE-25")
 def test_stops_waiting(pipelines: Pipelines) -> None:
+    # From before the build, so that a slow machine cannot make a right wait look short.
+    start = time.monotonic()
     read_without_an_update(pipelines)
+    if (waited := time.monotonic() - start) < 1.5:
+        raise Violation(f"a gate with a timeout of 2 s and no update: gave up after {waited:.1f} s")
 
 
 @requirement("PIPE-26")

@@ -7,11 +7,9 @@ from mlconform.checking.compare import Array
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.examples import ForAll
 from mlconform.checking.signals import Raised, Violation
-from mlconform.contracts.pipeline.delivery import listed
 from mlconform.contracts.pipeline.gated import GATE, Gated
 from mlconform.contracts.pipeline.harness import Pipelines, in_thread
 from mlconform.contracts.pipeline.machine import GateMachine
-from mlconform.contracts.pipeline.probes import wait_until
 from mlconform.contracts.pipeline.recipe import Batch, Filter, Shuffle
 from mlconform.contracts.pipeline.sources import table
 
@@ -67,42 +65,6 @@ def test_early_updates_add_up(pipelines: Pipelines) -> None:
 @requirement("PIPE-16", case("any-order"))
 def test_one_gate_follows_the_model(pipelines: Pipelines, for_all: ForAll) -> None:
     for_all.sequences(functools.partial(GateMachine, pipelines, (GATE,)))
-
-
-def assert_callback_calls(gated: Gated) -> None:
-    for name, policy in gated.policies.items():
-        if policy.received != gated.sent[name]:
-            raise Violation(
-                f"the calls of {name!r}'s callback: got {len(policy.received)}, with "
-                f"{listed(policy.received[:3])}; expected {len(gated.sent[name])}, with "
-                f"{listed(gated.sent[name][:3])}"
-            )
-
-
-@requirement(
-    "PIPE-17",
-    case("lockstep", window=1, workers=1, callback_seconds=0),
-    case("window", window=2, workers=1, callback_seconds=0),
-    case("slow-callback", window=1, workers=1, callback_seconds=0.03),
-    case("workers", needs=["parallel"], window=1, workers=2, callback_seconds=0),
-)
-def test_released_rows_see_the_update(
-    pipelines: Pipelines, window: int, workers: int, callback_seconds: float
-) -> None:
-    gated = Gated(
-        pipelines, 24, Batch(4), window, workers=workers, callback_seconds=callback_seconds
-    )
-    batches = [gated.states(item) for item in gated.train()]
-    for position, states in enumerate(batches):
-        # Only a lower bound is certain: a released row may be mapped after a later update.
-        if min(states) < (due := gated.models[GATE].released_by(position)):
-            raise Violation(
-                f"the state that batch {position} saw: got {states}, expected {due} or later. "
-                f"Update n sets the state to n, and the batches saw {list(map(min, batches))}"
-            )
-    # A callback may run in the background, and no batch came after the last update.
-    wait_until(lambda: len(gated.policies[GATE].received) >= len(batches), pipelines.patience)
-    assert_callback_calls(gated)
 
 
 @requirement("PIPE-18", case("two-gates"))

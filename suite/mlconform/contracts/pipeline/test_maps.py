@@ -9,7 +9,7 @@ from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import Raised, Violation
 from mlconform.contracts.pipeline.delivery import Item, listed
 from mlconform.contracts.pipeline.harness import Pipelines
-from mlconform.contracts.pipeline.probes import Fails
+from mlconform.contracts.pipeline.probes import Fails, on_workers
 from mlconform.contracts.pipeline.recipe import Batch, Column, Map, RandomMap, Row, Stage, Table
 from mlconform.contracts.pipeline.sources import Failure, Numbered
 
@@ -83,6 +83,10 @@ def test_maps_the_named_columns(
     case("stream", needs=["stream"], where="stream", kind=ValueError, workers=1),
     case("map", needs=["map"], where="map", kind=ValueError, workers=1),
     case("workers", needs=["parallel"], where="map", kind=ValueError, workers=2),
+    case("table-workers", needs=["parallel"], where="table", kind=ValueError, workers=2),
+    case(
+        "stream-workers", needs=["stream", "parallel"], where="stream", kind=ValueError, workers=2
+    ),
     # Python's iteration protocols read these two as the end.
     case("index-error", where="table", kind=IndexError, workers=1),
     case("stop-iteration", needs=["map"], where="map", kind=StopIteration, workers=1),
@@ -93,7 +97,9 @@ def test_passes_on_an_exception(
     def epoch(row: int, batch: list[Batch]) -> list[Item]:
         failure = Failure(row, kind)
         rows = Numbered(10, failure=None if where == "map" else failure)
-        maps = [Map((Fails(failure),), ("row",), workers)] if where == "map" else []
+        maps = (
+            [Map((Fails(failure),), ("row",), workers)] if where == "map" else on_workers(workers)
+        )
         return pipelines.epoch(rows.source(where == "stream"), *maps, *batch)
 
     batch = [Batch(4)] if pipelines.has("batch") else []

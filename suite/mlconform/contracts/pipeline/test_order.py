@@ -75,12 +75,13 @@ def test_shuffle_follows_the_seed(pipelines: Pipelines, stages: list[Stage]) -> 
 
 @requirement(
     "PIPE-32",
-    case("even", sizes=[(12, 3), (5, 1)], shuffle=[]),
-    case("uneven", sizes=[(10, 3), (11, 4), (2, 3)], shuffle=[]),
-    case("shuffled", needs=["shuffle"], sizes=[(60, 3), (41, 2)], shuffle=[Shuffle()]),
+    case("even", sizes=[(12, 3), (5, 1)], stages=[]),
+    case("uneven", sizes=[(10, 3), (11, 4), (2, 3)], stages=[]),
+    case("shuffled", needs=["shuffle"], sizes=[(60, 3), (41, 2)], stages=[Shuffle()]),
+    case("workers", needs=["parallel"], sizes=[(12, 2)], stages=on_workers(2)),
 )
 def test_shards_are_disjoint_and_complete(
-    pipelines: Pipelines, sizes: list[tuple[int, int]], shuffle: list[Shuffle]
+    pipelines: Pipelines, sizes: list[tuple[int, int]], stages: list[Stage]
 ) -> None:
     policy = pipelines.conventions.uneven_shards
     for rows, count in sizes:
@@ -88,7 +89,7 @@ def test_shards_are_disjoint_and_complete(
             continue  # An empty shard, which may be refused like any empty source.
         ranks = []
         for index in range(count):
-            with pipelines.build(table(rows), Shard(count, index), *shuffle) as built:
+            with pipelines.build(table(rows), Shard(count, index), *stages) as built:
                 ranks.append([flat(groups_of(items)) for items in built.epochs(2)])
         for epoch, shards in enumerate(zip(*ranks, strict=True)):
             when = f"of {rows} rows in {count} shards, in epoch {epoch}"

@@ -7,15 +7,15 @@ import numpy as np
 from hypothesis import strategies as st
 
 from mlconform.checking.boundary import refuses
-from mlconform.checking.compare import assert_identical, received
+from mlconform.checking.compare import Array, assert_identical, received
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.examples import ForAll
 from mlconform.checking.signals import NotApplicable, Raised, Violation
-from mlconform.contracts.pipeline.delivery import Item, assert_each_once, groups_of
+from mlconform.contracts.pipeline.delivery import Item, assert_each_once, assert_groups, groups_of
 from mlconform.contracts.pipeline.harness import Pipelines
 from mlconform.contracts.pipeline.oracle import flat
 from mlconform.contracts.pipeline.probes import on_workers
-from mlconform.contracts.pipeline.recipe import Batch, Column, Shuffle, Stage, Table
+from mlconform.contracts.pipeline.recipe import Batch, Column, Filter, Shuffle, Stage, Table
 from mlconform.contracts.pipeline.sources import NUMBER, Numbered, table
 
 
@@ -29,6 +29,16 @@ def test_delivers_every_row_once(pipelines: Pipelines, streamed: bool, workers: 
     for rows in (2, 1, 1031):
         with pipelines.build(Numbered(rows).source(streamed), *on_workers(workers)) as built:
             built.assert_epoch(built.iterate().epoch(), rows, when=f"of {rows} rows")
+
+
+def is_odd(row: Array) -> bool:
+    return bool(row % 2)
+
+
+@requirement("PIPE-01", case("filter", needs=["filter"]))
+def test_delivers_every_row_that_a_filter_keeps(pipelines: Pipelines) -> None:
+    items = pipelines.epoch(table(10), Filter(is_odd, ("row",)))
+    assert_groups(got=groups_of(items), expected=[[1], [3], [5], [7], [9]], when="of the odd rows")
 
 
 def assert_batches(
@@ -153,7 +163,7 @@ def test_two_pipelines_are_independent(pipelines: Pipelines, stages: list[Stage]
     # This one broadcasts, so that no copy raises by luck.
     case("broadcast", odd=np.zeros(1, np.float32)),
 )
-def test_refuses_ragged_rows(pipelines: Pipelines, odd: np.ndarray) -> None:
+def test_refuses_ragged_rows(pipelines: Pipelines, odd: Array) -> None:
     columns = (NUMBER, Column("values", "float32", (None,)))
     rows = [(np.array(number, np.int64), np.zeros(3, np.float32)) for number in range(8)]
     pipelines.epoch(Table(columns, list(rows)), Batch(4))

@@ -1,17 +1,29 @@
 """Saving an iterator's position, and going on from it."""
 
 import time
+from pathlib import Path
 
+import numpy as np
+
+from mlconform.checking.compare import Arrays, assert_identical, is_close
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import NotApplicable
 from mlconform.contracts.pipeline.delivery import assert_groups, groups_of
 from mlconform.contracts.pipeline.harness import Iteration, Pipelines
 from mlconform.contracts.pipeline.oracle import Groups
 from mlconform.contracts.pipeline.probes import on_workers
-from mlconform.contracts.pipeline.recipe import Batch, Shuffle, Stage
-from mlconform.contracts.pipeline.sources import table
+from mlconform.contracts.pipeline.recipe import Batch, Column, RandomMap, Shuffle, Stage
+from mlconform.contracts.pipeline.sources import Numbered
 
 ROWS = 50
+SOURCE = Numbered(ROWS, (Column("random", "float64"),)).table()
+
+
+def saved(pipelines: Pipelines, iteration: Iteration) -> Path:
+    time.sleep(0.03)  # So that the prefetch is ahead of what was delivered.
+    folder = pipelines.folder()
+    iteration.save(folder)
+    return folder
 
 
 def run(pipelines: Pipelines, stages: list[Stage], *legs: int) -> Groups:
@@ -19,15 +31,13 @@ def run(pipelines: Pipelines, stages: list[Stage], *legs: int) -> Groups:
     epochs = 3 if pipelines.has("epochs") else 1
 
     def new() -> Iteration:
-        return pipelines.build(table(ROWS), *stages).iterate(epochs)
+        return pipelines.build(SOURCE, *stages).iterate(epochs)
 
     record: Groups = []
     iteration = new()
     for reads in legs:
         record += [item.rows if (item := iteration.read()) else [] for _ in range(reads)]
-        time.sleep(0.03)  # So that the prefetch is ahead of what was delivered.
-        folder = pipelines.folder()
-        iteration.save(folder)
+        folder = saved(pipelines, iteration)
         iteration.close()
         iteration = new()
         iteration.load(folder)
@@ -75,3 +85,31 @@ def test_resumes_with_workers(pipelines: Pipelines) -> None:
 )
 def test_resumes_anywhere(pipelines: Pipelines, attempts: list[tuple[int, ...]]) -> None:
     assert_resumes(pipelines, shuffled_if_possible(pipelines), *attempts)
+
+
+@requirement("PIPE-31", case("going-on"))
+def test_saving_does_not_disturb(pipelines: Pipelines) -> None:
+    built = pipelines.build(SOURCE)
+    iteration = built.iterate()
+    items = iteration.take(5)
+    saved(pipelines, iteration)
+    built.assert_epoch(items + iteration.epoch(), ROWS, when="of an iterator saved after 5 rows")
+
+
+@requirement("PIPE-31", case("random-map", needs=["random_map"]))
+def test_resumes_its_random_numbers(pipelines: Pipelines) -> None:
+    def draws(restore: bool) -> Arrays:
+        iteration = pipelines.build(SOURCE, RandomMap("random")).iterate()
+        items = iteration.take(5)
+        if restore:
+            folder = saved(pipelines, iteration)
+            iteration.close()
+            iteration = pipelines.build(SOURCE, RandomMap("random")).iterate()
+            iteration.load(folder)
+        return {"random": np.array([item["random"][0] for item in items + iteration.epoch()])}
+
+    unbroken = draws(restore=False)
+    if not is_close(got=draws(restore=False), expected=unbroken, tolerance=0):
+        raise NotApplicable("Two unbroken runs differ, so there is none to compare with.")
+    when = "with a restore after 5 rows, against an unbroken run"
+    assert_identical(got=draws(restore=True), expected=unbroken, when=when)

@@ -16,7 +16,7 @@ from mlconform.contracts.pipeline.delivery import Item, assert_each_once, groups
 from mlconform.contracts.pipeline.harness import Built, Iteration, Pipelines
 from mlconform.contracts.pipeline.oracle import flat
 from mlconform.contracts.pipeline.probes import Mortal, Straggler, on_workers, wait_until
-from mlconform.contracts.pipeline.recipe import Batch, Column, Map, Stream, Table
+from mlconform.contracts.pipeline.recipe import Batch, Column, Map, Stream
 from mlconform.contracts.pipeline.sources import Numbered, Watched, table
 from mlconform.errors import ProtocolError
 
@@ -25,20 +25,29 @@ MARK = Column("mark", "int64")
 
 @requirement(
     "PIPE-06",
-    case("rows", source=Numbered(300, (MARK,)).table(), batch=[]),
-    case("batches", needs=["batch"], source=Numbered(300, (MARK,)).table(), batch=[Batch(7)]),
-    case("stream", needs=["stream"], source=Numbered(300, (MARK,)).stream(), batch=[]),
+    case("rows", streamed=False, width=3, batch=[]),
+    case("batches", needs=["batch"], streamed=False, width=3, batch=[Batch(7)]),
+    case("stream", needs=["stream"], streamed=True, width=3, batch=[]),
     # Each row is larger than a pipe's buffer.
-    case("large", source=Numbered(300, (MARK,), width=2**16).table(), batch=[]),
+    case("large", streamed=False, width=20_000, batch=[]),
 )
-def test_keeps_the_order(pipelines: Pipelines, source: Table | Stream, batch: list[Batch]) -> None:
-    straggler = Straggler(pipelines.folder() / "done", pipelines.time_limit / 4)
-    built = pipelines.build(source, Map((straggler,), ("row", "mark"), workers=2), *batch)
+def test_keeps_the_order(
+    pipelines: Pipelines, streamed: bool, width: int, batch: list[Batch]
+) -> None:
+    def row_0_is_overtaken(rows: int, patience: float) -> bool:
+        straggler = Map((Straggler(pipelines.folder() / "done", patience),), ("row", "mark"), 2)
+        source = Numbered(rows, (MARK,), width).source(streamed)
+        with pipelines.build(source, straggler, *batch) as built:
+            items = built.iterate().epoch()
+            built.assert_epoch(items, rows, when="on 2 workers, of which one is slow")
+        return bool(items[0]["mark"][0] == 1)
 
-    items = built.iterate().epoch()
-
-    built.assert_epoch(items, 300, when="on 2 workers, of which one is slow")
-    require(items[0]["mark"][0] == 1, "the other worker goes on while row 0 is mapped")
+    # The second attempt is for workers that take rows by the thousand, or start slowly.
+    require(
+        row_0_is_overtaken(300, pipelines.patience / 2)
+        or row_0_is_overtaken(4500, pipelines.time_limit / 4),
+        "the other worker goes on while row 0 is mapped",
+    )
 
 
 @requirement("PIPE-11", case("plain", workers=1), case("workers", needs=["parallel"], workers=2))
@@ -77,22 +86,24 @@ def running() -> set[int]:
 
 @requirement("PIPE-12", case("closed", end=Iteration.close), case("dropped", end=Iteration.drop))
 def test_releases_its_workers(pipelines: Pipelines, end: Callable[[Iteration], None]) -> None:
-    built = pipelines.build(table(100_000), *on_workers(2))
+    def use_and_end() -> None:
+        built = pipelines.build(table(100_000), *on_workers(2))
+        iteration = built.iterate()
+        iteration.take(3)
+        end(iteration)
+        # Workers that the pipeline keeps for its next iterator are no leak.
+        built.drop()
+        gc.collect()
 
     def left_behind_by(iterators: int) -> int:
         before = running()
         for _ in range(iterators):
-            iteration = built.iterate()
-            iteration.take(3)
-            end(iteration)
-            gc.collect()
+            use_and_end()
         wait_until(lambda: len(running() - before) < iterators, pipelines.patience)
         return len(running() - before)
 
     # A shared pool may stay, and may grow for a while. A leak grows with every iterator.
-    first = built.iterate()
-    first.take(3)
-    end(first)
+    use_and_end()
     if left_behind_by(3) >= 3 and (leaked := left_behind_by(5)) >= 5:
         raise Violation(
             f"threads and processes left {pipelines.patience} s after 5 more iterators were "

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import threading
 import time
 
@@ -43,14 +44,14 @@ class ReleasesAtLeastAWindow(Credit):
         super().release(max(batches or 0, self.window))
 
 
-@fault("PIPE-17")
+@fault("PIPE-17", "lockstep", "window", "slow-callback", "workers", "any-update")
 class CallsBackTwice(Toy):
     def call_back(self, name, data):
         super().call_back(name, data)
         super().call_back(name, data)
 
 
-@fault("PIPE-17")
+@fault("PIPE-17", "lockstep", "window", "slow-callback", "workers", "any-update")
 class PassesThePreviousData(Toy):
     previous = None
 
@@ -244,3 +245,51 @@ class ChangesTheCreditWithoutALock(Toy):
 class ChargesForDroppedRows(Loader):
     def refund(self, rows):
         pass
+
+
+@fault("PIPE-23", "still-gated")
+class GatesOnlyTheFirstEpochWithoutPrefetch(GatesOnlyTheFirstEpoch):
+    prefetch = 0
+
+
+@fault("PIPE-15")
+class EndsTheEpochAtAClosedGate(Loader):
+    prefetch = 0
+
+    def gate(self, rows, stage):
+        credit = self.credits[stage.name]
+        return super().gate(itertools.takewhile(lambda row: credit.rows > 0, rows), stage)
+
+
+@fault("PIPE-17", "any-update")
+class CallsBackOncePerIterator(Toy):
+    def call_back(self, name, data):
+        for _ in self.loaders:
+            super().call_back(name, data)
+
+
+@fault("PIPE-17", "any-update")
+class SkipsALossOfZero(Toy):
+    def call_back(self, name, data):
+        if data:
+            super().call_back(name, data)
+
+
+@fault("PIPE-17", "no-callback", stalls=True)
+class ReleasesOnlyAfterACallback(Toy):
+    def release(self, name, num_batch):
+        if self.gates[name].callback:
+            super().release(name, num_batch)
+
+
+@fault("PIPE-21", "third-gate")
+class ComparesWithTheLastGateOnly(Toy):
+    def is_refused(self, stage, before):
+        return super().is_refused(stage, [gate for gate in before if isinstance(gate, Gate)][-1:])
+
+
+@fault("PIPE-25")
+class HasItsOwnShortTimeout(Credit):
+    def reset(self):
+        super().reset()
+        self.timeout = 0.2

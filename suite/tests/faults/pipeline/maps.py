@@ -72,3 +72,13 @@ class TakesZeroForNoSeed(Loader):
 class HasAFixedSeed(Loader):
     def random(self, *purpose):
         return np.random.default_rng([self.epoch, *purpose])
+
+
+@fault("PIPE-08", "table-workers", "stream-workers")
+class FeederSwallowsTheSourcesError(Loader):
+    def map_on_workers(self, rows, stage):
+        def fed():
+            with contextlib.suppress(ValueError):
+                yield from rows
+
+        return super().map_on_workers(fed(), stage)

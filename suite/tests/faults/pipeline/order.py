@@ -59,7 +59,7 @@ class EachRankShufflesFirstWithItsOwnSeed(Loader):
         return super().random(self.recipe.find(Shard).index)
 
 
-@fault("PIPE-31")
+@fault("PIPE-31", "prefetch", "batches", "shuffle", "workers", "epoch-end", "later-epoch")
 class SavesThePrefetchsPosition(Loader):
     def rows(self):
         self.fetched = self.delivered
@@ -83,8 +83,8 @@ class CountsFromTheRestore(Loader):
         return super().state() | {"delivered": self.delivered - self.skipped}
 
 
-@fault("PIPE-31", "shuffle", "whole-shuffle", "workers")
-class ShufflesAnewAfterARestore(Loader):
+@fault("PIPE-31", "shuffle", "whole-shuffle", "workers", "random-map")
+class SeedsAnewAfterARestore(Loader):
     def restore(self, state):
         super().restore(state)
         self.recipe = dataclasses.replace(self.recipe, seed=self.recipe.seed + 1)
@@ -100,3 +100,17 @@ class ForgetsTheEpoch(Loader):
 class WrapsRoundAtTheEpochsEnd(Loader):
     def restore(self, state):
         super().restore(state | {"delivered": state["delivered"] % len(self.recipe.source.rows)})
+
+
+@fault("PIPE-31", "going-on")
+class DrainsThePrefetchToSave(Loader):
+    def state(self):
+        for _ in range(self.prefetch):
+            next(self.items or iter(()), None)
+        return super().state()
+
+
+@fault("PIPE-32", "workers")
+class WorkersIgnoreTheShard(Loader):
+    def shard(self, rows, stage):
+        return rows if self.recipe.workers > 1 else super().shard(rows, stage)
