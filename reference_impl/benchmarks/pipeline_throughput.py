@@ -162,7 +162,7 @@ def compare(title: str, epochs: dict[str, Epoch], rows: int, rounds: int, target
         )
         ratio = ours / rates[peer]
         verdict = "met" if ratio >= target else "MISSED"
-        print(f"{measure}: {ratio:.2f} times {peer}; the target is {target:g}, {verdict}")
+        print(f"{measure}: {ratio:.3f} times {peer}; the target is {target:g}, {verdict}")
 
 
 def speed(rounds: int) -> None:
