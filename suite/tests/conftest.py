@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import types
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,7 +98,9 @@ class Project:
 
 @pytest.fixture
 def project(tmp_path_factory):
-    return Project(tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("tmp"))
+    # Short, or a run would put its temporary files elsewhere, out of the tests' sight.
+    with tempfile.TemporaryDirectory(dir="/tmp") as temporary:
+        yield Project(tmp_path_factory.mktemp("project"), Path(temporary))
 
 
 @pytest.fixture

@@ -156,3 +156,13 @@ def test_nothing_outlives_plain_pytest(project, number):
     project.finish(process)
 
     eventually(lambda: not leftovers(project))
+
+
+def test_a_long_temporary_path_is_not_blamed_on_the_target(project):
+    folder = project.temporary / ("long" * 10)
+    folder.mkdir()
+    project.environment["TMPDIR"] = str(folder)
+
+    run = project.run("torch-dataloader", "--requirement=PIPE-02", "--timeout=30")
+
+    assert run.result("PIPE-02")["outcome"] == "passed"

@@ -36,6 +36,8 @@ _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 5.0
 _MOST_OUTPUT_BYTES = 20_000
 _LAST_WORDS_LINES = 10
+# A Unix socket's path may have 107 bytes. Our two folders take 31, and multiprocessing's 32 more.
+_LONGEST_TEMPORARY_PATH = 40
 
 
 class _Lost(Exception):
@@ -147,7 +149,7 @@ class Supervisor:
         self._runner: _Runner | None = None
         # In the variable's name, so that a run inside a run keeps the outer tag too.
         self._tag = f"MLCONFORM_RUN_{uuid.uuid4().hex}"
-        self._scratch = tempfile.mkdtemp(prefix="mlconform-")
+        self._scratch = _make_scratch()
         self._reaper = subprocess.Popen(
             [sys.executable, "-P", reaper.__file__, self._tag, self._scratch],
             stdin=subprocess.PIPE,
@@ -203,6 +205,14 @@ class Supervisor:
         if self._runner:
             self._runner.kill()
             self._runner = None
+
+
+def _make_scratch() -> str:
+    """Under a long path a DataLoader's workers cannot make their sockets, and it seems hung."""
+    if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMPORARY_PATH:
+        with contextlib.suppress(OSError):
+            return tempfile.mkdtemp(prefix="mlconform-", dir="/tmp")
+    return tempfile.mkdtemp(prefix="mlconform-")
 
 
 def _environment() -> dict[str, str]:
