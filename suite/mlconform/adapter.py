@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import ClassVar, Literal, Self, TypeVar, get_args
 
 from mlconform.errors import ProtocolError
@@ -73,6 +73,17 @@ def require_methods(part: Part, capabilities: Collection[str]) -> None:
                 f"{kind.__name__}.{name} cannot take the suite's call. "
                 f"Define it as {name}({', '.join(parameters)})."
             ) from None
+
+
+def require_conventions(
+    conventions: object, kind: type, choices: Mapping[str, Sequence[object]]
+) -> None:
+    """Raise unless an adapter's `conventions` are of `kind`, with each field among its choices."""
+    if not isinstance(conventions, kind):
+        raise ProtocolError(f"`conventions` is {conventions!r}. Make it a {kind.__name__}.")
+    for name, allowed in choices.items():
+        if (value := getattr(conventions, name)) not in allowed:
+            raise ProtocolError(f"`conventions.{name}` is {value!r}. Choose from {allowed}.")
 
 
 def device_names(value: object) -> set[str]:

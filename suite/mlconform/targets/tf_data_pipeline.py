@@ -31,8 +31,8 @@ Tensors = dict[str, Any]
 def in_python(
     function: Callable[..., Any], inputs: Sequence[Any], columns: Sequence[Column]
 ) -> Tensors:
-    # A partial, because TensorFlow sets an attribute on the function.
     dtypes = [column.dtype for column in columns]
+    # A partial, because TensorFlow sets an attribute on the function.
     outputs = tf.numpy_function(functools.partial(function), inputs, dtypes, stateful=False)
     return {
         column.name: tf.ensure_shape(output, column.shape)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, get_args
 
+from mlconform.adapter import require_conventions
 from mlconform.checking.boundary import arrange
 from mlconform.contracts.ema.protocol import Clock, Conventions, EmaAdapter, Policy, Schedule
 from mlconform.errors import ProtocolError
@@ -87,16 +88,12 @@ def check_declarations(adapter: EmaAdapter[Any]) -> None:
 
 
 def _check_conventions(conventions: Conventions, has_buffers: bool) -> None:
-    if not isinstance(conventions, Conventions):
-        raise ProtocolError(f"`conventions` is {conventions!r}. Make it a Conventions.")
     choices = {
         "start": ("weights", "zeros", None),
         "rounding": ("nearest", "stochastic"),
         "clock": get_args(Clock),
     } | dict.fromkeys(("frozen", "float_buffers", "other_buffers"), get_args(Policy))
-    for name, allowed in choices.items():
-        if (value := getattr(conventions, name)) not in allowed:
-            raise ProtocolError(f"`conventions.{name}` is {value!r}. Choose from {allowed}.")
+    require_conventions(conventions, Conventions, choices)
     every = conventions.write_back_every
     if every is not None and (not isinstance(every, int) or every < 2):
         raise ProtocolError(f"`conventions.write_back_every` is {every!r}. Give 2 or more.")

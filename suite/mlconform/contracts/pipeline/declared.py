@@ -2,6 +2,7 @@
 
 from typing import get_args
 
+from mlconform.adapter import require_conventions
 from mlconform.checking.boundary import arrange
 from mlconform.contracts.pipeline.protocol import (
     Conventions,
@@ -29,13 +30,8 @@ def check_declarations(adapter: PipelineAdapter) -> None:
         if missing and capability in adapter.capabilities:
             raise ProtocolError(f"The capability {capability!r} needs {missing[0]!r}. Declare it.")
     conventions = adapter.conventions
-    if not isinstance(conventions, Conventions):
-        raise ProtocolError(f"`conventions` is {conventions!r}. Make it a Conventions.")
-    for name, choices in (("shuffle", Shuffling), ("uneven_shards", UnevenShards)):
-        if (value := getattr(conventions, name)) not in get_args(choices):
-            raise ProtocolError(
-                f"`conventions.{name}` is {value!r}. Choose from {get_args(choices)}."
-            )
+    choices = {"shuffle": get_args(Shuffling), "uneven_shards": get_args(UnevenShards)}
+    require_conventions(conventions, Conventions, choices)
     if (
         type(conventions.read_ahead) is not int
         or not 0 <= conventions.read_ahead <= _MOST_READ_AHEAD
