@@ -1,0 +1,101 @@
+"""A folder of checkpoints: finding the newest that is whole, rotation, and the best one."""
+
+import dataclasses
+import itertools
+import os
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from mlconform_reference.trainer.checkpoint_file import (
+    Checkpoint,
+    DamagedCheckpoint,
+    read_checkpoint,
+    write_checkpoint,
+)
+from mlconform_reference.trainer.errors import CheckpointError, ConfigError
+
+
+def list_checkpoints(folder: str | os.PathLike[str]) -> dict[int, Path]:
+    """By step, oldest first."""
+    matches = (re.fullmatch(r"ckpt-(\d+)\.npz", path.name) for path in Path(folder).glob("ckpt-*"))
+    return dict(sorted((int(match[1]), Path(folder, match[0])) for match in matches if match))
+
+
+def read_newest(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
+    """The newest that is whole, and the damaged files that were passed over for it."""
+    damaged: dict[Path, DamagedCheckpoint] = {}
+    for path in reversed(list_checkpoints(folder).values()):
+        try:
+            checkpoint = read_checkpoint(path)
+        except DamagedCheckpoint as error:
+            damaged[path] = error
+            continue
+        except CheckpointError:
+            if os.path.lexists(path):
+                raise
+            return read_newest(folder)  # A trainer beside this process has rotated it out.
+        for problem in damaged.values():
+            warnings.warn(f"{problem} Using {path.name} instead.", stacklevel=2)
+        return checkpoint, list(damaged)
+    if damaged:
+        raise CheckpointError(
+            f"{next(iter(damaged.values()))} There is no whole checkpoint to fall back to. "
+            "To start again, move the damaged files away or use another folder."
+        )
+    return None, []
+
+
+def set_aside(damaged: Collection[Path]) -> None:
+    """Keep them for a post-mortem, under names that rotation neither counts nor removes."""
+    for path in damaged:
+        names = (
+            path.with_name(f"{path.name}.damaged{number or ''}") for number in itertools.count()
+        )
+        path.rename(next(name for name in names if not name.exists()))
+
+
+def save(checkpoint: Checkpoint, folder: Path, keep: int | None) -> None:
+    write_checkpoint(checkpoint, folder / f"ckpt-{checkpoint.step}.npz")
+    for path in list(list_checkpoints(folder).values())[: -keep if keep else 0]:
+        path.unlink(missing_ok=True)
+
+
+class Best:
+    """A folder with one checkpoint, which holds the metrics that a better one must beat."""
+
+    def __init__(self, folder: Path, metric: str, *, higher: bool) -> None:
+        self._folder = folder
+        self._metric = metric
+        self._sign = 1 if higher else -1
+        self._score = max(map(self._stored_score, list_checkpoints(folder).values()), default=None)
+
+    def is_beaten_by(self, metrics: Mapping[str, float]) -> bool:
+        if self._metric not in metrics:
+            raise ConfigError(
+                f"trainer.best_checkpoint_eval_metric is {self._metric!r}, and this task has "
+                f"{', '.join(metrics)}."
+            )
+        return self._score is None or self._sign * metrics[self._metric] > self._score
+
+    def replace(self, checkpoint: Checkpoint, metrics: Mapping[str, float]) -> None:
+        path = self._folder / f"ckpt-{checkpoint.step}.npz"
+        write_checkpoint(dataclasses.replace(checkpoint, metrics=metrics), path)
+        self._score = self._sign * metrics[self._metric]
+        for other in set(list_checkpoints(self._folder).values()) - {path}:
+            other.unlink(missing_ok=True)
+
+    def _stored_score(self, path: Path) -> float:
+        try:
+            metrics = read_checkpoint(path).metrics
+        except DamagedCheckpoint as error:
+            warnings.warn(f"{error} The best is chosen anew.", stacklevel=2)
+            set_aside([path])
+            return -float("inf")
+        if self._metric not in metrics:
+            raise ConfigError(
+                f"{path} was not saved as the best by {self._metric}, and would be replaced. "
+                "Choose another trainer.best_checkpoint_export_subdir."
+            )
+        return self._sign * metrics[self._metric]

@@ -1,0 +1,86 @@
+"""The command line, with the Model Garden's flags."""
+
+import argparse
+import importlib
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+
+from mlconform_reference.trainer.config_files import load_config
+from mlconform_reference.trainer.driver import MODES, run_experiment
+from mlconform_reference.trainer.errors import ConfigError, TrainerError
+from mlconform_reference.trainer.probe import ProbeExperiment
+from mlconform_reference.trainer.task import Experiment
+from mlconform_reference.trainer.video.task import VideoExperiment
+
+_EXPERIMENTS: dict[str, type[Experiment]] = {
+    "yt8m_experiment": VideoExperiment,
+    "probe": ProbeExperiment,
+}
+# Launch scripts pass these empty.
+_UNUSED_FLAGS = ("gin_file", "gin_params", "tf_data_service")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Print the last evaluation as JSON. Return 2 for a wrong config, and 1 for a failed run."""
+    flags = _parser().parse_args(arguments)
+    try:
+        for name in _UNUSED_FLAGS:
+            if any(getattr(flags, name)):
+                raise ConfigError(f"--{name} is not supported. Leave it out.")
+        tpu = {"runtime.tpu": flags.tpu} if flags.tpu else {}
+        experiment = _experiment(flags.experiment)
+        config = load_config(experiment, flags.config_file, tpu, *flags.params_override)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
+            result = run_experiment(config, flags.mode, flags.model_dir, progress=True)
+    except TrainerError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
+        return 130
+    print(json.dumps({"step": result.step, **result.evaluations.get(result.step, {})}))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m mlconform_reference.trainer",
+        description="Train or evaluate an experiment.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--experiment", required=True, help=f"{', '.join(_EXPERIMENTS)} or module:Class")
+    add("--mode", required=True, choices=MODES)
+    add("--model_dir", required=True, help="the folder for checkpoints, params.yaml and events")
+    add("--config_file", action="append", default=[], help="YAML or JSON; a later one wins")
+    add(
+        "--params_override",
+        action="append",
+        default=[],
+        help="JSON, YAML, a file or a.b=1,c=2; wins over the files",
+    )
+    add("--tpu", default="", help="the TPU's name, or 'local' on a TPU VM")
+    for name in _UNUSED_FLAGS:
+        add(f"--{name}", action="append", default=[], help=argparse.SUPPRESS)
+    return parser
+
+
+def _experiment(name: str) -> type[Experiment]:
+    if name in _EXPERIMENTS:
+        return _EXPERIMENTS[name]
+    module, _, attribute = name.partition(":")
+    if not module or not attribute:
+        raise ConfigError(
+            f"Unknown experiment {name!r}. Choose from {', '.join(_EXPERIMENTS)}, or name your "
+            "own as module:Class."
+        )
+    try:
+        found = getattr(importlib.import_module(module), attribute, None)
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"Cannot import the experiment {name!r}: {error}.") from None
+    if not (isinstance(found, type) and issubclass(found, Experiment)):
+        raise ConfigError(f"{name!r} is not a subclass of Experiment.")
+    return found

@@ -1,0 +1,77 @@
+"""Find the record behind an error of tf.data, whose own message names no file."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from mlconform_reference.trainer.errors import DataError
+from mlconform_reference.trainer.stream import Position, Stream
+from mlconform_reference.trainer.task import Source
+
+_RECORDS_AT_ONCE = 64
+
+
+@contextmanager
+def naming_damage(stream: Stream, reached: tf.Variable) -> Iterator[None]:
+    """`reached` holds the position of the last good batch, from where the search is short."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        if "IteratorGetNext" in error.message:
+            for shard in stream.shards_from(Position(*map(int, reached.numpy()))):
+                _check(stream.source, shard)
+        raise
+
+
+def require_records(source: Source) -> None:
+    """Without this, a search for the next record of an empty source would never end."""
+    for shard in range(len(source.shards)):
+        if next(_records(source, shard), None) is not None:
+            return
+    more = f" and {len(source.shards) - 1} more" if source.shards[1:] else ""
+    raise DataError(f"There are no records in {source.shards[0]}{more}.")
+
+
+def _records(source: Source, shard: int) -> Iterator[Any]:
+    count = 0
+    try:
+        for record in source.read(tf.constant(shard, tf.int64)):
+            yield record
+            count += 1
+    except tf.errors.OpError as error:
+        raise DataError(
+            f"{source.shards[shard]} cannot be read after {count} record(s): {_reason(error)}."
+        ) from None
+
+
+def _check(source: Source, shard: int) -> None:
+    waiting = []
+    for number, record in enumerate(_records(source, shard), start=1):
+        waiting.append((number, record))
+        if len(waiting) == _RECORDS_AT_ONCE:
+            _decode(source, shard, waiting)
+            waiting = []
+    if waiting:
+        _decode(source, shard, waiting)
+
+
+def _decode(source: Source, shard: int, numbered: list[tuple[int, Any]]) -> None:
+    numbers, records = zip(*numbered, strict=True)
+    try:
+        batch = tf.nest.map_structure(lambda *parts: tf.stack(parts), *records)
+        source.decode(batch, tf.zeros(len(records), tf.int64))
+    except (DataError, tf.errors.OpError) as error:
+        if len(records) == 1:
+            where = f"{source.shards[shard]}, record {numbers[0]}"
+            raise DataError(f"{where}: {_reason(error)}.") from None
+        for one in numbered:
+            _decode(source, shard, [one])
+
+
+def _reason(error: Exception) -> str:
+    text = re.sub(r"\{\{.*?\}\}|\[Op:.*", "", getattr(error, "message", str(error)), flags=re.S)
+    # A record that is no protocol buffer is quoted whole.
+    return re.sub(r"' failed with.*|, value: '.*", "", text, flags=re.S).strip().rstrip(".")

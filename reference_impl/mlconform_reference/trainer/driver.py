@@ -1,0 +1,224 @@
+"""The four modes."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, get_args
+
+from mlconform_reference._files import atomic_write
+from mlconform_reference.trainer import checkpoints, state
+from mlconform_reference.trainer.checkpoint_file import Checkpoint
+from mlconform_reference.trainer.config_files import to_yaml
+from mlconform_reference.trainer.errors import CheckpointError, ConfigError
+from mlconform_reference.trainer.evaluation import KNOWN_METRICS, Evaluator
+from mlconform_reference.trainer.model_folder import claimed
+from mlconform_reference.trainer.reporting import Reporter
+from mlconform_reference.trainer.strategy import build_strategy, is_chief, values_of_all
+from mlconform_reference.trainer.task import Experiment, Task
+from mlconform_reference.trainer.training import Training
+
+Mode = Literal["train", "eval", "train_and_eval", "continuous_eval"]
+MODES: tuple[Mode, ...] = get_args(Mode)
+
+_POLL_SECONDS = 0.5
+
+
+@dataclass
+class Result:
+    task: Task
+    """Its `variables` hold the weights of `step`."""
+    step: int = 0
+    losses: dict[int, float] = field(default_factory=dict)
+    """By step, the mean training loss since the report before."""
+    evaluations: dict[int, dict[str, float]] = field(default_factory=dict)
+
+
+def run_experiment(
+    config: Experiment, mode: Mode, model_dir: str | os.PathLike[str], *, progress: bool = False
+) -> Result:
+    """Train until `trainer.train_steps` from the newest checkpoint, evaluate it, or both."""
+    if mode not in MODES:
+        raise ConfigError(f"The mode is {mode!r}. Choose from {', '.join(MODES)}.")
+    if not os.fspath(model_dir) or "://" in os.fspath(model_dir):
+        raise ConfigError(f"model_dir is {model_dir!r}. Give a local or mounted folder.")
+    with ExitStack() as resources:
+        run = _Run(config, Path(model_dir).expanduser(), resources, progress)
+        if mode == "eval":
+            run.evaluate_newest()
+        elif mode == "continuous_eval":
+            run.evaluate_continuously()
+        else:
+            run.train(evaluating=mode == "train_and_eval")
+        return run.result
+
+
+def evaluate(config: Experiment) -> Result:
+    """Evaluate the weights that the task is built with, and write nothing."""
+    strategy = build_strategy(config.runtime)
+    with strategy.scope():
+        task = config.build_task()
+    return Result(task, evaluations={0: Evaluator(config, task, strategy).run(lambda count: None)})
+
+
+class _Run:
+    def __init__(self, config: Experiment, folder: Path, resources: ExitStack, shown: bool) -> None:
+        self._config = config
+        self._folder = folder
+        self._resources = resources
+        self._strategy = build_strategy(config.runtime)
+        self._is_chief = is_chief(self._strategy)
+        with self._strategy.scope():
+            self._task = config.build_task()
+        reporter = Reporter(folder if self._is_chief else None, shown=shown)
+        self._reporter = resources.enter_context(reporter)
+        self._best: checkpoints.Best | None = None
+        self.result = Result(self._task)
+
+    def train(self, *, evaluating: bool) -> None:
+        trainer, result = self._config.trainer, self.result
+        training = Training(self._config, self._task, self._strategy)
+        evaluator = self._evaluator() if evaluating else None
+        resumed = self._resume(training)
+
+        def due(interval: int) -> bool:
+            return result.step % interval == 0 or result.step >= trainer.train_steps
+
+        def capture() -> Checkpoint:
+            return state.capture(result.step, self._config, self._task, training)
+
+        intervals = [trainer.summary_interval, trainer.checkpoint_interval]
+        if evaluator:
+            self._open_best()
+            intervals.append(trainer.validation_interval)
+            # A kill may have come between that step's save and its evaluation.
+            if resumed and due(trainer.validation_interval):
+                self._evaluate(evaluator, capture)
+        reported, total, seconds = result.step, 0.0, 0.0
+        while result.step < trainer.train_steps:
+            self._reporter.advance("steps", result.step, trainer.train_steps)
+            stops = ((result.step // interval + 1) * interval for interval in intervals)
+            stop = min(result.step + trainer.steps_per_loop, trainer.train_steps, *stops)
+            started = time.perf_counter()
+            total += training.run(result.step, stop)
+            seconds += time.perf_counter() - started
+            result.step = stop
+            if due(trainer.checkpoint_interval) and self._is_chief:
+                checkpoints.save(capture(), self._folder, trainer.max_to_keep)
+            if due(trainer.summary_interval):
+                self._report(total / (stop - reported), (stop - reported) / seconds)
+                reported, total, seconds = stop, 0.0, 0.0
+            if evaluator and due(trainer.validation_interval):
+                self._evaluate(evaluator, capture)
+        # No worker leaves the cluster while another still needs it.
+        values_of_all(self._strategy, result.step)
+
+    def evaluate_newest(self) -> None:
+        evaluator = self._evaluator()
+        if not self._evaluate_if_new(evaluator):
+            raise CheckpointError(f"There is no checkpoint to evaluate in {self._folder}.")
+
+    def evaluate_continuously(self) -> None:
+        trainer = self._config.trainer
+        if self._config.runtime.distribution_strategy == "multi_worker_mirrored":
+            raise ConfigError("continuous_eval runs on one worker. Use another strategy for it.")
+        evaluator = self._evaluator()
+        seen, since = None, time.monotonic()
+        while not (self.result.evaluations and self.result.step >= trainer.train_steps):
+            if (files := self._files()) != seen:
+                seen = files
+                if self._evaluate_if_new(evaluator):
+                    since = time.monotonic()
+            elif time.monotonic() - since < trainer.continuous_eval_timeout:
+                time.sleep(_POLL_SECONDS)
+            else:
+                late = f"within {trainer.continuous_eval_timeout:g} s in {self._folder}"
+                if not self.result.evaluations:
+                    raise CheckpointError(f"No checkpoint appeared {late}.")
+                self._reporter.say(f"No further checkpoint appeared {late}.")
+                return
+
+    def _files(self) -> set[tuple[str, int]]:
+        """With inodes, since a whole file may take the place of a damaged one."""
+        if not self._folder.is_dir():
+            return set()
+        entries = os.scandir(self._folder)
+        return {(entry.name, entry.inode()) for entry in entries if entry.name.startswith("ckpt-")}
+
+    def _evaluate_if_new(self, evaluator: Evaluator) -> bool:
+        checkpoint, _ = self._newest()
+        if checkpoint is None or checkpoint.step in self.result.evaluations:
+            return False
+        state.restore(checkpoint, self._folder, self._config, self._task, None)
+        self.result.step = checkpoint.step
+        # A checkpoint with metrics is a best one, whose folder needs no best of its own.
+        if not checkpoint.metrics:
+            self._open_best()
+        self._evaluate(evaluator, lambda: checkpoint)
+        return True
+
+    def _newest(self) -> tuple[Checkpoint | None, list[Path]]:
+        checkpoint, damaged = checkpoints.read_newest(self._folder)
+        if len(values_of_all(self._strategy, checkpoint.step if checkpoint else -1)) > 1:
+            raise CheckpointError(
+                f"The workers see different checkpoints in {self._folder}. They must share it."
+            )
+        return checkpoint, damaged
+
+    def _resume(self, training: Training) -> bool:
+        if self._is_chief:
+            self._resources.enter_context(claimed(self._folder))
+        checkpoint, damaged = self._newest()
+        if checkpoint:
+            state.restore(checkpoint, self._folder, self._config, self._task, training)
+            self.result.step = checkpoint.step
+            self._reporter.say(f"Resumed from step {checkpoint.step}.")
+        if self._is_chief:
+            checkpoints.set_aside(damaged)
+        # Only now, so that a refused or idle run leaves the record of the real one.
+        if self._is_chief and self.result.step < self._config.trainer.train_steps:
+            path = self._folder / "params.yaml"
+            try:
+                with atomic_write(path) as file:
+                    file.write(to_yaml(self._config))
+            except OSError as error:
+                raise CheckpointError(f"Cannot write {path}: {error.strerror}.") from None
+        return checkpoint is not None
+
+    def _evaluator(self) -> Evaluator:
+        trainer = self._config.trainer
+        if trainer.best_checkpoint_eval_metric not in ("", *KNOWN_METRICS):
+            raise ConfigError(
+                f"trainer.best_checkpoint_eval_metric is {trainer.best_checkpoint_eval_metric!r}. "
+                f"Choose from {', '.join(KNOWN_METRICS)}."
+            )
+        subdir = trainer.best_checkpoint_export_subdir
+        if subdir and (self._folder / subdir).resolve() == self._folder.resolve():
+            raise ConfigError("trainer.best_checkpoint_export_subdir must not be model_dir itself.")
+        return Evaluator(self._config, self._task, self._strategy)
+
+    def _open_best(self) -> None:
+        trainer = self._config.trainer
+        if trainer.best_checkpoint_eval_metric and self._is_chief and not self._best:
+            folder = self._folder / trainer.best_checkpoint_export_subdir
+            self._resources.enter_context(claimed(folder))
+            higher = trainer.best_checkpoint_metric_comp == "higher"
+            self._best = checkpoints.Best(
+                folder, trainer.best_checkpoint_eval_metric, higher=higher
+            )
+
+    def _evaluate(self, evaluator: Evaluator, checkpoint: Callable[[], Checkpoint]) -> None:
+        metrics = evaluator.run(lambda count: self._reporter.advance("evaluated", count))
+        self.result.evaluations[self.result.step] = metrics
+        self._reporter.scalars("validation", self.result.step, metrics)
+        if self._best and self._best.is_beaten_by(metrics):
+            self._best.replace(checkpoint(), metrics)
+
+    def _report(self, loss: float, speed: float) -> None:
+        step = self.result.step
+        self.result.losses[step] = loss
+        rate = float(self._config.trainer.optimizer_config.rate_at(step - 1))
+        values = {"loss": loss, "learning_rate": rate, "steps_per_second": speed}
+        self._reporter.scalars("train", step, values)

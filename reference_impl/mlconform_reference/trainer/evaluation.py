@@ -1,0 +1,71 @@
+"""One pass over the validation data, on every replica."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from mlconform_reference.trainer.damage import naming_damage, require_records
+from mlconform_reference.trainer.errors import NonFiniteError
+from mlconform_reference.trainer.ranking import METRICS, Ranking
+from mlconform_reference.trainer.stream import Stream
+from mlconform_reference.trainer.task import Batch, Experiment, Task, penalty
+
+KNOWN_METRICS = ("loss", "model_loss", *METRICS)
+
+
+class Evaluator:
+    def __init__(self, config: Experiment, task: Task, strategy: tf.distribute.Strategy) -> None:
+        self._config = config
+        self._task = task
+        self._strategy = strategy
+        source = task.source("validation_data")
+        self._stream = Stream(source, config.task.validation_data, 0, training=False)
+        require_records(source)
+        self._reached = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
+        self._batches = strategy.distribute_datasets_from_function(
+            lambda context: self._stream.once(config.trainer.validation_steps, context)
+        )
+        self._forward = self._infer
+        if config.runtime.enable_xla:
+            self._forward = tf.function(self._infer, jit_compile=True, autograph=False)
+        self._traced = tf.function(self._gathered, autograph=False)
+
+    def run(self, on_examples: Callable[[int], None]) -> dict[str, float]:
+        loss = targets = 0.0
+        examples = 0
+        self._reached.assign([0, 0])
+        with (
+            Ranking(self._config.task.evaluation.top_k) as ranking,
+            naming_damage(self._stream, self._reached),
+        ):
+            for element in self._batches:
+                is_real, *parts = (part.numpy() for part in self._traced(*element))
+                losses, counts, *ranked = (part[is_real > 0] for part in parts)
+                loss += losses.sum(dtype=np.float64)
+                targets += counts.sum(dtype=np.float64)
+                if not math.isfinite(loss):
+                    raise NonFiniteError(
+                        f"The validation loss is {loss} in the batch after {examples} example(s)."
+                    )
+                if ranked:
+                    ranking.add(*ranked)
+                examples += len(losses)
+                on_examples(examples)
+            metrics = ranking.result() if ranking.examples else {}
+        mean = float(loss / targets) if targets else 0.0
+        extra = float(penalty(self._task, self._config.task.losses.l2_weight_decay))
+        return {"loss": mean + extra, "model_loss": mean, **metrics, "examples": examples}
+
+    def _gathered(self, batch: Batch, is_real: tf.Tensor, positions: tf.Tensor) -> Any:
+        self._reached.assign(self._strategy.experimental_local_results(positions)[0])
+        # Handed over bare, a compiled function would be placed on the first device.
+        parts = self._strategy.run(lambda share: self._forward(share), (batch,))
+        return [self._strategy.gather(part, axis=0) for part in (is_real, *parts)]
+
+    def _infer(self, batch: Batch) -> list[tf.Tensor]:
+        outputs = self._task.forward(batch, False, tf.zeros([2], tf.int64))
+        parts = outputs.losses, outputs.targets, *(outputs.ranking or ())
+        return [tf.cast(part, tf.float32) for part in parts]

@@ -1,0 +1,88 @@
+"""From `runtime` to a distribution strategy. Nothing is looked for beyond this machine unasked."""
+
+import contextlib
+import os
+
+import tensorflow as tf
+
+from mlconform_reference.trainer.config import RuntimeConfig
+from mlconform_reference.trainer.errors import ConfigError
+
+
+def build_strategy(runtime: RuntimeConfig) -> tf.distribute.Strategy:
+    if runtime.tpu or runtime.distribution_strategy == "tpu":
+        return _tpu(runtime.tpu)
+    if runtime.distribution_strategy == "multi_worker_mirrored":
+        return _multi_worker(runtime)
+    devices = _local_devices(runtime)
+    if runtime.distribution_strategy == "mirrored" and len(devices) > 1:
+        return tf.distribute.MirroredStrategy(devices)
+    if max(runtime.num_gpus or 0, runtime.num_cpus) > 1 and len(devices) > 1:
+        raise ConfigError("runtime asks for one_device and for several devices. Use mirrored.")
+    return tf.distribute.OneDeviceStrategy(devices[0])
+
+
+def is_chief(strategy: tf.distribute.Strategy) -> bool:
+    """Whether this process is the one that writes."""
+    return not _shared(strategy) or bool(strategy.extended.should_checkpoint)
+
+
+def values_of_all(strategy: tf.distribute.Strategy, value: int) -> set[int]:
+    """What each worker passes. It returns once all of them have called it."""
+    if not _shared(strategy):
+        return {value}
+    mine = strategy.run(lambda: tf.constant([value], tf.int64))
+    return set(map(int, strategy.gather(mine, axis=0)))
+
+
+def _shared(strategy: tf.distribute.Strategy) -> bool:
+    return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+
+
+def _local_devices(runtime: RuntimeConfig) -> list[str]:
+    if runtime.num_cpus > 1:
+        # Too late once TensorFlow has started, which is fine if the devices are there.
+        with contextlib.suppress(RuntimeError):
+            tf.config.set_logical_device_configuration(
+                tf.config.list_physical_devices("CPU")[0],
+                [tf.config.LogicalDeviceConfiguration()] * runtime.num_cpus,
+            )
+    gpus = [device.name for device in tf.config.list_logical_devices("GPU")]
+    if len(gpus) < (runtime.num_gpus or 0):
+        raise ConfigError(
+            f"runtime.num_gpus is {runtime.num_gpus}, and TensorFlow finds {len(gpus)}."
+        )
+    if gpus and runtime.num_gpus != 0:
+        return gpus[: runtime.num_gpus]
+    cpus = [device.name for device in tf.config.list_logical_devices("CPU")]
+    if len(cpus) < runtime.num_cpus:
+        raise ConfigError(
+            f"runtime.num_cpus is {runtime.num_cpus}, and TensorFlow has already started with "
+            f"{len(cpus)}. Run this before any other TensorFlow operation of the process."
+        )
+    return cpus[: runtime.num_cpus]
+
+
+def _multi_worker(runtime: RuntimeConfig) -> tf.distribute.Strategy:
+    if not os.environ.get("TF_CONFIG"):
+        raise ConfigError("multi_worker_mirrored needs the cluster in the variable TF_CONFIG.")
+    if runtime.num_gpus is not None:
+        gpus = tf.config.list_physical_devices("GPU")
+        tf.config.set_visible_devices(gpus[: runtime.num_gpus], "GPU")
+    try:
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    except (ValueError, RuntimeError) as error:
+        raise ConfigError(f"Cannot join the cluster in TF_CONFIG: {error}") from None
+
+
+def _tpu(name: str | None) -> tf.distribute.Strategy:
+    if not name:
+        raise ConfigError("Name the TPU with --tpu or runtime.tpu. On a TPU VM that is 'local'.")
+    try:
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(name)
+        if name != "local":
+            tf.config.experimental_connect_to_cluster(resolver)
+        tf.tpu.experimental.initialize_tpu_system(resolver)
+    except (tf.errors.OpError, ValueError, RuntimeError, ImportError) as error:
+        raise ConfigError(f"Cannot use the TPU {name!r}: {error}") from None
+    return tf.distribute.TPUStrategy(resolver)

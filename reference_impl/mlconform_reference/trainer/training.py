@@ -1,0 +1,164 @@
+"""Updates of the weights, several to a call, on every replica."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mlconform_reference.trainer.damage import naming_damage, require_records
+from mlconform_reference.trainer.errors import ConfigError, NonFiniteError
+from mlconform_reference.trainer.optimizers import Optimizer
+from mlconform_reference.trainer.stream import Position, Stream
+from mlconform_reference.trainer.task import Batch, Experiment, Task, penalty
+
+# XLA makes the penalty, the clip and the update two passes over the weights, with no copies.
+_WORTH_FUSING = 10_000_000
+
+
+def _sum_over_replicas(values: Any) -> Any:
+    context = tf.distribute.get_replica_context()
+    return context.all_reduce("SUM", values) if context.num_replicas_in_sync > 1 else values
+
+
+class Training:
+    """Gradients are summed over targets, and divided once by the count of the whole update."""
+
+    def __init__(self, config: Experiment, task: Task, strategy: tf.distribute.Strategy) -> None:
+        data, replicas = config.task.train_data, strategy.num_replicas_in_sync
+        if data.global_batch_size % replicas:
+            raise ConfigError(
+                f"task.train_data.global_batch_size is {data.global_batch_size}, which "
+                f"{replicas} replicas cannot share equally."
+            )
+        self._config = config
+        self._task = task
+        self._strategy = strategy
+        self.stream = Stream(task.source("train_data"), data, config.trainer.seed, training=True)
+        require_records(self.stream.source)
+        self._weights = {name: each for name, each in task.variables.items() if each.trainable}
+        self._reached = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
+        self._batches: Any = None
+        with strategy.scope():
+            self.optimizer = Optimizer(config.trainer.optimizer_config, self._weights)
+            self._sums = self._make_sums() if config.trainer.accumulation_steps > 1 else []
+        self._gradients = self._differentiate
+        if config.runtime.enable_xla:
+            self._gradients = tf.function(self._differentiate, jit_compile=True, autograph=False)
+        self._step = self._descend
+        if sum(weight.shape.num_elements() for weight in self._weights.values()) > _WORTH_FUSING:
+            self._step = tf.function(self._descend, jit_compile=True, autograph=False)
+        self._traced = tf.function(self._updates, autograph=False)
+
+    @property
+    def position(self) -> Position:
+        return Position(*map(int, self._reached.numpy()))
+
+    def seek(self, position: Position) -> None:
+        self._reached.assign(position)
+        self._batches = None
+
+    def run(self, step: int, stop: int) -> float:
+        """Update from `step` to `stop`, and return the sum of those updates' losses."""
+        if self._batches is None:
+            start = self.position
+            dataset = self._strategy.distribute_datasets_from_function(
+                lambda context: self.stream.endless(start, context)
+            )
+            self._batches = iter(dataset)
+        with naming_damage(self.stream, self._reached):
+            ends = tf.constant(step, tf.int64), tf.constant(stop, tf.int64)
+            reached, total = self._traced(self._batches, *ends)
+        if not tf.math.is_finite(total):
+            raise NonFiniteError(
+                f"The loss of step {int(reached)} is {float(total)}. The checkpoints before it are "
+                "kept. Look for a bad input, lower the learning rate, or clip the gradient."
+            )
+        return float(total)
+
+    def _make_sums(self) -> list[tf.Variable]:
+        options = {
+            "synchronization": tf.VariableSynchronization.ON_READ,
+            "aggregation": tf.VariableAggregation.SUM,
+        }
+        shapes = [(), (), *(weight.shape for weight in self._weights.values())]
+        return [tf.Variable(tf.zeros(shape), trainable=False, **options) for shape in shapes]
+
+    def _updates(self, batches: Any, first: tf.Tensor, stop: tf.Tensor) -> Any:
+        return tf.while_loop(
+            lambda step, total: (step < stop) & tf.math.is_finite(total),
+            lambda step, total: (step + 1, total + self._update(batches, step)),
+            (first, tf.constant(0.0, tf.float64)),
+            parallel_iterations=1,
+        )
+
+    def _update(self, batches: Any, step: tf.Tensor) -> tf.Tensor:
+        def whole(batch: Batch) -> tf.Tensor:
+            return self._apply(self._sums_of(batch, step), step)
+
+        def add(batch: Batch, count: tf.Tensor) -> None:
+            for total, part in zip(self._sums, self._sums_of(batch, count), strict=True):
+                total.assign_add(part)
+
+        def micro_batch(count: tf.Tensor) -> tuple[tf.Tensor]:
+            self._strategy.run(add, (self._next(batches), count))
+            return (count + 1,)
+
+        def finish() -> tf.Tensor:
+            loss = self._apply([total.read_value() for total in self._sums], step)
+            for total in self._sums:
+                total.assign(tf.zeros(total.shape))
+            return loss
+
+        if (window := self._config.trainer.accumulation_steps) == 1:
+            losses = self._strategy.run(whole, (self._next(batches),))
+        else:
+            end = (step + 1) * window
+            tf.while_loop(lambda n: n < end, micro_batch, (step * window,), parallel_iterations=1)
+            losses = self._strategy.run(finish)
+        return tf.cast(self._strategy.experimental_local_results(losses)[0], tf.float64)
+
+    def _next(self, batches: Any) -> Any:
+        batch, _, positions = next(batches)
+        self._reached.assign(self._strategy.experimental_local_results(positions)[0])
+        return batch
+
+    def _sums_of(self, batch: Batch, count: tf.Tensor) -> list[tf.Tensor]:
+        """The loss, the number of targets and each gradient, summed over one replica's batch."""
+        context = tf.distribute.get_replica_context()
+        replicas = context.num_replicas_in_sync
+        # So the random state is the step, and needs no saving.
+        draw = count * replicas + tf.cast(context.replica_id_in_sync_group, tf.int64)
+        seed = tf.stack([tf.constant(self._config.trainer.seed, tf.int64), draw])
+        sums, state = self._gradients(batch, seed)
+        for name, value in (_sum_over_replicas(state) if state else {}).items():
+            self._task.variables[name].assign(value / replicas)
+        return sums
+
+    def _differentiate(
+        self, batch: Batch, seed: tf.Tensor
+    ) -> tuple[list[tf.Tensor], Mapping[str, tf.Tensor]]:
+        with tf.GradientTape() as tape:
+            outputs = self._task.forward(batch, True, seed)
+            loss = tf.reduce_sum(outputs.losses)
+        gradients = tape.gradient(loss, list(self._weights.values()), unconnected_gradients="zero")
+        targets = tf.reduce_sum(tf.cast(outputs.targets, tf.float32))
+        return [loss, targets, *map(tf.convert_to_tensor, gradients)], dict(outputs.state)
+
+    def _apply(self, sums: Sequence[tf.Tensor], step: tf.Tensor) -> tf.Tensor:
+        return self._step(_sum_over_replicas(list(sums)), step)
+
+    def _descend(self, sums: Sequence[tf.Tensor], step: tf.Tensor) -> tf.Tensor:
+        loss, targets, *totals = sums
+        share = tf.math.divide_no_nan(1.0, targets)
+        decay = self._config.task.losses.l2_weight_decay
+        loss = loss * share + penalty(self._task, decay)
+        gradients = {name: total * share for name, total in zip(self._weights, totals, strict=True)}
+        for name in self._task.penalised if decay else ():
+            gradients[name] += decay * self._weights[name]
+        if limit := self._config.task.gradient_clip_norm:
+            clipped, _ = tf.clip_by_global_norm(list(gradients.values()), limit)
+            gradients = dict(zip(gradients, clipped, strict=True))
+        # The kernels write in place, and would first copy a weight that is still being read.
+        with tf.control_dependencies([loss]):
+            self.optimizer.apply(gradients, step)
+        return loss

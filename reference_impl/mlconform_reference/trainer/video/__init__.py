@@ -1,0 +1,1 @@
+"""YouTube-8M: frame-level records, the Deep Bag of Frames model, and its loss."""

@@ -1,0 +1,113 @@
+"""TFRecords of `SequenceExample`s. Frames are chosen before they are decoded, and stay bytes."""
+
+import gzip
+import zlib
+
+import tensorflow as tf
+
+from mlconform_reference.trainer.errors import DataError
+from mlconform_reference.trainer.stream import hashed
+from mlconform_reference.trainer.task import Batch, Source, require_valid
+from mlconform_reference.trainer.video.config import VideoData
+from mlconform_reference.trainer.video.wire import find_layout
+
+_GZIP_MAGIC = b"\x1f\x8b\x08"
+
+_Parsed = tuple[tf.Tensor, tf.Tensor, tf.SparseTensor]
+
+
+def dequantize(frames: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+    """The features that the bytes stand for, with zeros after each video's last frame."""
+    mask = tf.sequence_mask(lengths, tf.shape(frames)[1], tf.float32)[..., None]
+    return (tf.cast(frames, tf.float32) + (4 / 512 - 2) * 255 / 4) * (mask * (4 / 255))
+
+
+def _compression(path: str) -> str:
+    try:
+        with tf.io.gfile.GFile(path, "rb") as file:
+            if file.read(len(_GZIP_MAGIC)) != _GZIP_MAGIC:
+                return ""
+            file.seek(0)
+            # TensorFlow takes a file that is cut before its first byte for an empty one.
+            gzip.GzipFile(fileobj=file).read(1)
+    except (gzip.BadGzipFile, zlib.error):
+        return ""  # The length of a plain record can start with those bytes.
+    except EOFError:
+        raise DataError(f"{path} is a gzip file that is cut short.") from None
+    except tf.errors.OpError as error:
+        raise DataError(f"Cannot read {path}: {error.message}.") from None
+    return "GZIP"
+
+
+class VideoRecords(Source):
+    """A batch has `frames` as uint8, `lengths` and multi-hot `labels`."""
+
+    def __init__(self, paths: list[str], config: VideoData) -> None:
+        self.shards = paths
+        self._config = config
+        self._files = tf.constant([(path, _compression(path)) for path in paths])
+
+    def read(self, shard: tf.Tensor) -> tf.data.Dataset:
+        path, compression = tf.unstack(self._files[shard])
+        return tf.data.TFRecordDataset(path, compression)
+
+    def decode(self, records: tf.Tensor, keys: tf.Tensor) -> Batch:
+        config = self._config
+        widths = dict(zip(config.feature_names, config.feature_sizes, strict=True))
+        label_feature = {config.label_field: tf.io.VarLenFeature(tf.int64)}
+        layout = find_layout(records, widths)
+
+        def cut_out() -> _Parsed:
+            labels = tf.io.parse_example(layout.contexts, label_feature)[config.label_field]
+            return layout.frames(self._choose(layout.counts, keys)), layout.counts, labels
+
+        def parse() -> _Parsed:
+            feature = tf.io.FixedLenSequenceFeature([], tf.string, allow_missing=True)
+            context, lists, counts = tf.io.parse_sequence_example(
+                records, label_feature, dict.fromkeys(widths, feature)
+            )
+            count = counts[config.feature_names[0]]
+            for name, width in widths.items():
+                require_valid(counts[name] > 0, f"it has no frames of {name!r}")
+                require_valid(counts[name] == count, "its features differ in their numbers of frames")
+                due = width * tf.sequence_mask(counts[name], dtype=tf.int32)
+                problem = f"a frame of {name!r} does not have {width} bytes"
+                require_valid(tf.strings.length(lists[name]) == due, problem)
+            chosen = self._choose(count, keys)
+            parts = [tf.gather(lists[name], chosen, batch_dims=1) for name in widths]
+            return tf.strings.join(parts), count, context[config.label_field]
+
+        frames, counts, labels = tf.cond(layout.is_plain, cut_out, parse)
+        size, samples = keys.shape[0], config.num_sample_frames
+        lengths = tf.fill([size], samples) if samples else tf.minimum(counts, config.max_frames)
+        shape = [size, samples or config.max_frames, sum(config.feature_sizes)]
+        return {
+            "frames": tf.reshape(tf.io.decode_raw(frames, tf.uint8), shape),
+            "lengths": tf.ensure_shape(tf.cast(lengths, tf.int32), [size]),
+            "labels": self._multi_hot(labels, size),
+        }
+
+    def _choose(self, counts: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+        """Frame numbers. A video that is too short repeats its last frame."""
+        config = self._config
+        lengths = tf.minimum(counts, config.max_frames)[:, None]
+        samples = config.num_sample_frames
+        places = tf.range(samples or config.max_frames, dtype=tf.int64)
+        if samples and config.sample_random_frames:
+            pairs = tf.stack(tf.meshgrid(keys, places, indexing="ij"), axis=-1)
+            draws = tf.reshape(hashed(tf.reshape(pairs, [-1, 2])), [-1, samples])
+            return draws % tf.maximum(lengths, 1)
+        if samples:
+            places += keys[:, None] % tf.maximum(lengths - samples + 1, 1)
+        return tf.minimum(places, lengths - 1)
+
+    def _multi_hot(self, labels: tf.SparseTensor, size: int) -> tf.Tensor:
+        classes, field = self._config.num_classes, self._config.label_field
+        in_range = (labels.values >= 0) & (labels.values < classes)
+        require_valid(in_range, f"it has a label outside 0 to {classes - 1}")
+        places = tf.stack([labels.indices[:, 0], labels.values], axis=1)
+        counts = tf.scatter_nd(places, tf.ones_like(labels.values, tf.float32), [size, classes])
+        if not self._config.allow_unlabelled:
+            problem = f"it has no {field!r}. If that is meant, set allow_unlabelled"
+            require_valid(tf.reduce_max(counts, axis=1) > 0, problem)
+        return tf.minimum(counts, 1.0)
