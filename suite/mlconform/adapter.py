@@ -43,11 +43,11 @@ class Adapter(Part):
         return None if device == "cpu" else "the adapter does not define why_absent()"
 
 
-def needed_for(capability: str) -> Callable[[_Method], _Method]:
-    """Mark a base class's method as one that an adapter with `capability` overrides."""
+def needed_for(*capabilities: str) -> Callable[[_Method], _Method]:
+    """Mark a base class's method as one that an adapter with all these capabilities overrides."""
 
     def mark(method: _Method) -> _Method:
-        method.__dict__["needed_for"] = capability
+        method.__dict__["needed_for"] = capabilities
         return method
 
     return mark
@@ -57,12 +57,13 @@ def require_methods(part: Part, capabilities: Collection[str]) -> None:
     """Raise if a method that the suite will call is a placeholder, or cannot take the call."""
     kind = type(part)
     for name, declared in (item for base in kind.__mro__ for item in vars(base).items()):
-        capability = getattr(declared, "needed_for", None)
-        if capability not in capabilities and not getattr(declared, "__isabstractmethod__", False):
+        needs = getattr(declared, "needed_for", ())
+        is_needed = needs and all(capability in capabilities for capability in needs)
+        if not is_needed and not getattr(declared, "__isabstractmethod__", False):
             continue
         if getattr(kind, name) is declared:
             raise ProtocolError(
-                f"{kind.__name__} lacks {name}(), which the capability {capability!r} needs. "
+                f"{kind.__name__} lacks {name}(), which the capability {needs[-1]!r} needs. "
                 "Define it, or take the capability out of the adapter's `capabilities`."
             )
         parameters = list(inspect.signature(declared).parameters)
@@ -73,6 +74,15 @@ def require_methods(part: Part, capabilities: Collection[str]) -> None:
                 f"{kind.__name__}.{name} cannot take the suite's call. "
                 f"Define it as {name}({', '.join(parameters)})."
             ) from None
+
+
+def require_prerequisites(
+    capabilities: Collection[str], prerequisites: Mapping[str, Sequence[str]]
+) -> None:
+    for capability, others in prerequisites.items():
+        missing = [name for name in others if name not in capabilities]
+        if missing and capability in capabilities:
+            raise ProtocolError(f"The capability {capability!r} needs {missing[0]!r}. Declare it.")
 
 
 def require_conventions(
@@ -86,8 +96,7 @@ def require_conventions(
             raise ProtocolError(f"`conventions.{name}` is {value!r}. Choose from {allowed}.")
 
 
-def device_names(value: object) -> set[str]:
-    """What an adapter's `devices()` returned."""
+def device_names(value: object, source: str = "What devices() returned") -> set[str]:
     if isinstance(value, str) or not isinstance(value, Collection):
-        raise ProtocolError(f"devices() returned {value!r}. Return a set such as {{'cpu'}}.")
+        raise ProtocolError(f"{source} is {value!r}. Make it a set such as {{'cpu'}}.")
     return set(map(str, value))

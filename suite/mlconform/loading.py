@@ -17,6 +17,9 @@ from mlconform.checking.traces import describe_exception, missing_package
 from mlconform.errors import ProtocolError, UsageError, unknown
 from mlconform.spec import specs
 
+IMPORT_SECONDS = 300.0
+"""Added to the time limit while a framework is imported, which a cold disk makes slow."""
+
 _SHIPPED_FILE = Path(__file__).parent / "targets" / "shipped.toml"
 
 

@@ -113,7 +113,10 @@ def check(tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, module.__name__, module)
         monkeypatch.setattr(sys, "path", list(sys.path))
         path = tmp_path / "report.json"
-        options = ["target=under_test:adapter", "in-process", f"json={path}"]
+        # By its own name where it has one, so that a check's child process can import it.
+        is_named = getattr(sys.modules[adapter.__module__], adapter.__name__, None) is adapter
+        target = f"{adapter.__module__}:{adapter.__name__}" if is_named else "under_test:adapter"
+        options = [f"target={target}", "in-process", f"json={path}"]
         status = pytest.main(
             [
                 *("-q", "--tb=no", "--disable-plugin-autoload", "-p", "no:cacheprovider"),

@@ -143,7 +143,7 @@ def test_an_unusable_adapter(project, source, fragments):
         ("ToyAverage.read = lambda self: {'w': [1]}\nA = Minimal", ["'w' in", "NumPy array"]),
         ("ToyAverage.read = lambda self: {'0': np.ones(1)}\nA = Minimal", ["the names ['0']"]),
         ("ToyAverage.save = lambda self: 0\nA = Full", ["Define it as save(self, folder)"]),
-        ("ToyModel.devices = lambda _: 'cpu'\nA = Minimal", ["devices() returned 'cpu'"]),
+        ("ToyModel.devices = lambda _: 'cpu'\nA = Minimal", ["devices() returned is 'cpu'"]),
         ("ToyModel.write = lambda *_: None\nA = Minimal", ["does not hold what it was given"]),
         ("ToyModel.devices = lambda _: ['gpu']\nA = Minimal", ["was asked for the cpu"]),
         ("class A(Minimal):\n def decay_at(self, *_): return 1.5", ["is 1.5", "from 0 to 1"]),

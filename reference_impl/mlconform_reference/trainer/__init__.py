@@ -5,7 +5,7 @@ from mlconform_reference.trainer.checkpoints import list_checkpoints
 from mlconform_reference.trainer.cli import main
 from mlconform_reference.trainer.config import DataConfig, TaskConfig
 from mlconform_reference.trainer.config_files import load_config
-from mlconform_reference.trainer.driver import Result, evaluate, run_experiment
+from mlconform_reference.trainer.driver import Result, run_experiment
 from mlconform_reference.trainer.errors import (
     CheckpointError,
     ConfigError,
@@ -13,6 +13,7 @@ from mlconform_reference.trainer.errors import (
     NonFiniteError,
     TrainerError,
 )
+from mlconform_reference.trainer.evaluation import Evaluator
 from mlconform_reference.trainer.input_files import match_files
 from mlconform_reference.trainer.probe import ProbeExperiment
 from mlconform_reference.trainer.section import Section
@@ -31,6 +32,7 @@ __all__ = [
     "ConfigError",
     "DataConfig",
     "DataError",
+    "Evaluator",
     "Experiment",
     "NonFiniteError",
     "Outputs",
@@ -42,7 +44,6 @@ __all__ = [
     "TaskConfig",
     "TrainerError",
     "VideoExperiment",
-    "evaluate",
     "list_checkpoints",
     "load_config",
     "main",

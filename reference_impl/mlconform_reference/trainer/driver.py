@@ -55,14 +55,6 @@ def run_experiment(
         return run.result
 
 
-def evaluate(config: Experiment) -> Result:
-    """Evaluate the weights that the task is built with, and write nothing."""
-    strategy = build_strategy(config.runtime)
-    with strategy.scope():
-        task = config.build_task()
-    return Result(task, evaluations={0: Evaluator(config, task, strategy).run(lambda count: None)})
-
-
 class _Run:
     def __init__(self, config: Experiment, folder: Path, resources: ExitStack, shown: bool) -> None:
         self._config = config

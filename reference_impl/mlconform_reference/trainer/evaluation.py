@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +10,7 @@ import tensorflow as tf
 from mlconform_reference.trainer.damage import naming_damage, require_records
 from mlconform_reference.trainer.errors import NonFiniteError
 from mlconform_reference.trainer.ranking import METRICS, Ranking
+from mlconform_reference.trainer.strategy import build_strategy
 from mlconform_reference.trainer.stream import Stream
 from mlconform_reference.trainer.task import Batch, Experiment, Task, penalty
 
@@ -19,7 +20,7 @@ KNOWN_METRICS = ("loss", "model_loss", *METRICS)
 class Evaluator:
     def __init__(self, config: Experiment, task: Task, strategy: tf.distribute.Strategy) -> None:
         self._config = config
-        self._task = task
+        self.task = task
         self._strategy = strategy
         source = task.source("validation_data")
         self._stream = Stream(source, config.task.validation_data, 0, training=False)
@@ -33,7 +34,15 @@ class Evaluator:
             self._forward = tf.function(self._infer, jit_compile=True, autograph=False)
         self._traced = tf.function(self._gathered, autograph=False)
 
-    def run(self, on_examples: Callable[[int], None]) -> dict[str, float]:
+    @classmethod
+    def of(cls, config: Experiment) -> Self:
+        """For a new task, with no folder. Assign to `task.variables` to evaluate other weights."""
+        strategy = build_strategy(config.runtime)
+        with strategy.scope():
+            task = config.build_task()
+        return cls(config, task, strategy)
+
+    def run(self, on_examples: Callable[[int], None] = lambda count: None) -> dict[str, float]:
         loss = targets = 0.0
         examples = 0
         self._reached.assign([0, 0])
@@ -56,7 +65,7 @@ class Evaluator:
                 on_examples(examples)
             metrics = ranking.result() if ranking.examples else {}
         mean = float(loss / targets) if targets else 0.0
-        extra = float(penalty(self._task, self._config.task.losses.l2_weight_decay))
+        extra = float(penalty(self.task, self._config.task.losses.l2_weight_decay))
         return {"loss": mean + extra, "model_loss": mean, **metrics, "examples": examples}
 
     def _gathered(self, batch: Batch, is_real: tf.Tensor, positions: tf.Tensor) -> Any:
@@ -66,6 +75,6 @@ class Evaluator:
         return [self._strategy.gather(part, axis=0) for part in (is_real, *parts)]
 
     def _infer(self, batch: Batch) -> list[tf.Tensor]:
-        outputs = self._task.forward(batch, False, tf.zeros([2], tf.int64))
+        outputs = self.task.forward(batch, False, tf.zeros([2], tf.int64))
         parts = outputs.losses, outputs.targets, *(outputs.ranking or ())
         return [tf.cast(part, tf.float32) for part in parts]

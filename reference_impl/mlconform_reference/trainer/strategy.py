@@ -1,6 +1,7 @@
 """From `runtime` to a distribution strategy. Nothing is looked for beyond this machine unasked."""
 
 import contextlib
+import functools
 import os
 
 import tensorflow as tf
@@ -16,7 +17,7 @@ def build_strategy(runtime: RuntimeConfig) -> tf.distribute.Strategy:
         return _multi_worker(runtime)
     devices = _local_devices(runtime)
     if runtime.distribution_strategy == "mirrored" and len(devices) > 1:
-        return tf.distribute.MirroredStrategy(devices)
+        return _mirrored(tuple(devices))
     if max(runtime.num_gpus or 0, runtime.num_cpus) > 1 and len(devices) > 1:
         raise ConfigError("runtime asks for one_device and for several devices. Use mirrored.")
     return tf.distribute.OneDeviceStrategy(devices[0])
@@ -37,6 +38,14 @@ def values_of_all(strategy: tf.distribute.Strategy, value: int) -> set[int]:
 
 def _shared(strategy: tf.distribute.Strategy) -> bool:
     return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+
+
+@functools.cache
+def _mirrored(devices: tuple[str, ...]) -> tf.distribute.Strategy:
+    """One for the process: a second would number its collectives as the first did, and clash."""
+    # On the CPU a plain sum does as well, and an error does not abort it for later runs.
+    plain = tf.distribute.ReductionToOneDevice() if "CPU" in devices[0] else None
+    return tf.distribute.MirroredStrategy(devices, plain)
 
 
 def _local_devices(runtime: RuntimeConfig) -> list[str]:

@@ -14,6 +14,11 @@ on_answer: list[Callable[[], None]] = []
 """Told whenever an adapter call ends. The runner restarts its time limit by it."""
 
 
+def restart_clock() -> None:
+    for listener in on_answer:
+        listener()
+
+
 def call(
     function: Callable[_Arguments, _Value], *args: _Arguments.args, **kwargs: _Arguments.kwargs
 ) -> _Value:
@@ -30,8 +35,7 @@ def call(
             raise PackageAbsent(f"{name} needs the module {package!r}. Install it.") from error
         raise Raised(f"{name} raised:\n{describe_exception(error)}") from error
     finally:
-        for listener in on_answer:
-            listener()
+        restart_clock()
 
 
 def arrange(

@@ -25,7 +25,9 @@ def describe_exception(error: BaseException) -> str:
     ]
     message = "".join(traceback.format_exception_only(error)).rstrip()
     if len(message) > _MOST_MESSAGE_CHARACTERS:
-        message = f"{message[:_MOST_MESSAGE_CHARACTERS]}... ({len(message)} characters in all)"
+        # TensorFlow names the cause last, after a stack.
+        half = _MOST_MESSAGE_CHARACTERS // 2
+        message = f"{message[:half]}... ({len(message)} characters in all) ...{message[-half:]}"
     return "\n".join([*lines, message])
 
 

@@ -35,6 +35,12 @@ def for_all(request: pytest.FixtureRequest) -> ForAll:
 
 
 @pytest.fixture
+def target(request: pytest.FixtureRequest) -> str:
+    """The name by which another process can load the adapter."""
+    return request.config.stash[SETTINGS].target
+
+
+@pytest.fixture
 def time_limit(request: pytest.FixtureRequest) -> float:
     """The seconds that one call may take. A check's own waits are shares of this."""
     return request.config.stash[SETTINGS].timeout

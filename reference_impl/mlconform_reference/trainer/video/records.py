@@ -69,7 +69,9 @@ class VideoRecords(Source):
             count = counts[config.feature_names[0]]
             for name, width in widths.items():
                 require_valid(counts[name] > 0, f"it has no frames of {name!r}")
-                require_valid(counts[name] == count, "its features differ in their numbers of frames")
+                require_valid(
+                    counts[name] == count, "its features differ in their numbers of frames"
+                )
                 due = width * tf.sequence_mask(counts[name], dtype=tf.int32)
                 problem = f"a frame of {name!r} does not have {width} bytes"
                 require_valid(tf.strings.length(lists[name]) == due, problem)

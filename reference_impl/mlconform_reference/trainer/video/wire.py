@@ -61,7 +61,11 @@ def _field(records: tf.Tensor, at: tf.Tensor, tag: int) -> tuple[tf.Tensor, tf.T
     used = tf.math.cumprod(digits // 0x80, axis=1, exclusive=True)
     weights = tf.constant([0x80**place for place in range(_LONGEST_VARINT)], tf.int64)
     start = at + 1 + tf.reduce_sum(used, axis=1)
-    return found[:, 0] == tag, start, start + tf.reduce_sum(used * (digits % 0x80) * weights, axis=1)
+    return (
+        found[:, 0] == tag,
+        start,
+        start + tf.reduce_sum(used * (digits % 0x80) * weights, axis=1),
+    )
 
 
 def find_layout(records: tf.Tensor, widths: Mapping[str, int]) -> Layout:

@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from mlconform.adapter import require_conventions
+from mlconform.adapter import require_conventions, require_prerequisites
 from mlconform.checking.boundary import arrange
 from mlconform.contracts.pipeline.protocol import (
     Conventions,
@@ -25,10 +25,7 @@ _PREREQUISITES = {
 
 
 def check_declarations(adapter: PipelineAdapter) -> None:
-    for capability, others in _PREREQUISITES.items():
-        missing = [name for name in others if name not in adapter.capabilities]
-        if missing and capability in adapter.capabilities:
-            raise ProtocolError(f"The capability {capability!r} needs {missing[0]!r}. Declare it.")
+    require_prerequisites(adapter.capabilities, _PREREQUISITES)
     conventions = adapter.conventions
     choices = {"shuffle": get_args(Shuffling), "uneven_shards": get_args(UnevenShards)}
     require_conventions(conventions, Conventions, choices)

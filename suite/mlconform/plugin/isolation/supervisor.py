@@ -16,6 +16,7 @@ from typing import Any
 from mlconform.adapter import Device
 from mlconform.checking.traces import describe_stack
 from mlconform.errors import UsageError
+from mlconform.loading import IMPORT_SECONDS
 from mlconform.outcome import Finding, Outcome
 from mlconform.plugin.isolation import reaper
 from mlconform.plugin.isolation.messages import (
@@ -28,9 +29,6 @@ from mlconform.plugin.isolation.messages import (
 )
 from mlconform.report.plan import PlannedCase, Profile
 from mlconform.settings import Settings
-
-IMPORT_SECONDS = 300.0
-"""Added to the time limit while a framework is imported, which a cold disk makes slow."""
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 5.0

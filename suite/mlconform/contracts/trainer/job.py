@@ -1,0 +1,101 @@
+"""The probe problem, in plain data.
+
+The model is `logits = dropout(inputs) @ kernel + bias`. Each label is a target, and the loss is
+the binary cross-entropy of the logits, as a mean over the targets that the mask keeps.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mlconform.adapter import Device
+from mlconform.checking.compare import Array, Arrays
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """All in float32."""
+
+    inputs: Array
+    """[examples, features]"""
+    labels: Array
+    """[examples, classes], of 0 and 1."""
+    mask: Array
+    """Like `labels`. It has a 0 only for an adapter with `masked_loss`."""
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+
+@dataclass(frozen=True)
+class Sgd:
+    momentum: float = 0.0
+    """Plain momentum, not Nesterov's. A job with it has no schedule."""
+
+
+@dataclass(frozen=True)
+class Adam:
+    beta_1: float = 0.8
+    beta_2: float = 0.95
+    epsilon: float = 1e-12
+    """So small that its place in the formula does not matter."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Job:
+    """A field keeps its default unless the adapter declares the capability in its brackets."""
+
+    weights: Arrays
+    """The initial `kernel`, [features, classes], and `bias`, [classes]."""
+    train: Examples
+    """Read in order, epoch after epoch."""
+    validation: Examples
+    steps: int
+    """The number of updates to reach, those of earlier runs in the folder included."""
+    batch_size: int
+    """Of all replicas together, and of one micro-batch."""
+    validation_batch_size: int
+    device: Device
+    optimizer: Sgd | Adam = Sgd()
+    rate: float = 0.5
+    seed: int = 0
+    """For the shuffle and the dropout."""
+    steps_per_loop: int = 1
+    """Updates per call of the inner loop, if there is one. Each interval is a multiple of it."""
+    log_every: int | None = None
+    """Report the loss at least at these intervals. None leaves that to the adapter."""
+    schedule: tuple[float, ...] = ()
+    """[schedule] In the place of `rate`, the rate of each update. It has more than `steps`."""
+    l2: float = 0.0
+    """[l2] The loss gains `l2 / 2` times the sum of the squared weights."""
+    clip: float | None = None
+    """[clip] The most that the norm of all gradients together may be."""
+    accumulate: int = 1
+    """[accumulate] Batches per update."""
+    shuffle_buffer: int = 0
+    """[shuffle] 0 is no shuffle. A framework may ignore the size, and shuffle everything."""
+    dropout: float = 0.0
+    """[dropout] The share of the inputs that training drops."""
+    save_every: int | None = None
+    """[checkpoint] With None, the adapter may save or not, and the folder is empty."""
+    keep: int | None = None
+    """[rotation] How many checkpoints to keep. None keeps all, where the framework can."""
+    evaluate_every: int | None = None
+    """[evaluate] Evaluate on `validation` at these intervals."""
+    keep_best: bool = False
+    """[best] Keep the weights with the lowest validation loss."""
+    replicas: int = 1
+    """[replicas] 1 or 2."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """[mixed_precision]"""
+
+    @property
+    def features(self) -> int:
+        return int(self.weights["kernel"].shape[0])
+
+    @property
+    def classes(self) -> int:
+        return int(self.weights["kernel"].shape[1])
+
+    def rate_at(self, update: int) -> float:
+        """Counted from 0."""
+        return self.schedule[update] if self.schedule else self.rate

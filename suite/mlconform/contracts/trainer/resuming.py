@@ -1,0 +1,60 @@
+"""Find out from the result alone which checkpoint a run resumed from.
+
+The run is given other labels and other initial weights. Its result then differs for each step
+that it could have started at, and for weights of one step with the count of another.
+"""
+
+import dataclasses
+import itertools
+from pathlib import Path
+from typing import Any
+
+from mlconform.adapter import Device
+from mlconform.checking.compare import Arrays, is_close
+from mlconform.checking.signals import Violation, require
+from mlconform.contracts.trainer import oracle
+from mlconform.contracts.trainer.harness import Trainer
+from mlconform.contracts.trainer.job import Job
+from mlconform.contracts.trainer.problems import full_batches, labelled, weights
+
+LARGE_FILE = 64 * 1024
+"""Of the files of a `large` job, only those with weights have so many bytes."""
+
+
+def large(device: Device, **changes: Any) -> Job:
+    """A quarter of a megabyte of weights."""
+    return full_batches(device, features=320, classes=200, rate=4.0, **changes)
+
+
+def restarted(job: Job, **changes: Any) -> Job:
+    """With initial weights that show in the result, unless a checkpoint replaces them."""
+    return dataclasses.replace(job, weights=weights(7, job.features, job.classes), **changes)
+
+
+def resumed_step(trainer: Trainer, job: Job, folder: Path, when: str) -> int:
+    """`job` has full batches and plain SGD, and ran in the folder. 0 is a start from nothing."""
+    flipped = labelled(job.train.inputs, 1 - job.train.labels)
+    second = restarted(job, train=flipped, steps=job.steps + 2)
+    starts = [second.weights, *trainer.expect(job).weights[1:]]
+    paths = [trainer.expect(dataclasses.replace(second, weights=at)).weights for at in starts]
+
+    def same(one: Arrays, other: Arrays) -> bool:
+        return is_close(got=one, expected=other, tolerance=oracle.tolerance(second))
+
+    sound = [path[second.steps - step] for step, path in enumerate(paths)]
+    distinct = not any(itertools.starmap(same, itertools.combinations(sound, 2)))
+    require(distinct, "each checkpoint leads to another result")
+
+    got = trainer.train(second, folder).weights
+    for step, due in enumerate(sound):
+        if same(got, due):
+            return step
+    for step, path in enumerate(paths):
+        for updates, due in enumerate(path):
+            if same(got, due):
+                origin = f"the weights of step {step}" if step else "the initial weights"
+                raise Violation(
+                    f"{when}, the run to step {second.steps} made {updates} update(s) from "
+                    f"{origin}, expected {second.steps - step}"
+                )
+    raise Violation(f"{when}, the run went on from weights that are those of no step")
