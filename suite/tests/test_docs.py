@@ -43,7 +43,13 @@ def test_the_example_adapter(project, component):
 
 @pytest.mark.parametrize(
     ("component", "position", "result"),
-    [("ema", 0, "ema.pt"), ("ema", 1, "run/epoch_3.pt"), ("pipeline", 0, "position.json")],
+    [
+        ("ema", 0, "ema.pt"),
+        ("ema", 1, "run/epoch_3.pt"),
+        ("pipeline", 0, "position.json"),
+        ("trainer", 0, "videos/train.tfrecord"),
+        ("trainer", 1, "regression/ckpt-200.npz"),
+    ],
 )
 def test_the_references_examples(project, component, position, result):
     run = project.python("-c", blocks(f"docs/reference-{component}.md", "python")[position])
@@ -69,16 +75,20 @@ def test_every_option_and_capability_is_described():
         assert [name for name in spec.capabilities if f"`{name}`" not in guide] == []
 
 
-@pytest.mark.parametrize("target", sorted(shipped_targets().keys() - {"reference"}))
-def test_the_table_of_findings(target):
+@pytest.mark.parametrize(
+    ("target", "component"),
+    [(name, c) for name, parts in shipped_targets().items() for c in parts if name != "reference"],
+)
+def test_the_table_of_findings(target, component):
     entries = read_known_failures(ROOT / "suite/tests/known_failures" / f"{target}.toml")
-    broken = sorted({entry.requirement for entry in entries})
+    broken = sorted(
+        {entry.requirement for entry in entries} & specs()[component].requirements.keys()
+    )
     musts, shoulds = (
         ", ".join(name[-2:] for name in broken if find_requirement(name).level == level)
         for level in ("MUST", "SHOULD")
     )
 
-    (component,) = shipped_targets()[target]
     page = text_of(f"docs/{component}-contract.md")
     row = re.findall(rf"^\| `{target}` \|(.*)\|$", page, re.MULTILINE)[-1]
     version, *cells = (cell.strip() for cell in row.split("|"))

@@ -50,6 +50,14 @@ def test_waiting_for_a_dead_worker_is_a_hang(project):
     assert run.result("PIPE-13")["outcome"] == "hung"
 
 
+def test_repeating_an_empty_epoch_is_a_hang(project):
+    target = "faults.trainer.data:RepeatsNothingForEver"
+
+    run = project.pytest_contracts(target, "--mlconform-timeout=5", "-k=TRN-31-training")
+
+    assert run.result("TRN-31")["outcome"] == "hung"
+
+
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_the_base_of_the_faults_is_sound(check, schedule):
     adapter = type("Sound", (SCHEDULES[schedule],), {"averager": PerTensor})

@@ -33,12 +33,14 @@ def test_its_failures_are_the_known_ones(project, target):
             assert entry.case not in (None, case["name"]) or case["outcome"] in (
                 "failed",
                 "crashed",
+                "hung",
             )
 
 
 def test_each_failure_has_a_reproduction_that_stands_alone(target):
     # A variant such as mindspore-processes has its framework's findings too.
     names = {target, target.rpartition("-")[0]}
+    names |= {f"{target}-{component}" for component in shipped_targets()[target]}
     paths = (TESTS / "findings" / f"test_{name.replace('-', '_')}_findings.py" for name in names)
     source = "".join(path.read_text() for path in paths if path.exists())
 

@@ -12,6 +12,8 @@ from mlconform_reference.trainer.stream import Position, Stream
 from mlconform_reference.trainer.task import Source
 
 _RECORDS_AT_ONCE = 64
+# The second is what Python makes of an error that quotes a record's bytes.
+_REFUSALS = (tf.errors.OpError, UnicodeDecodeError)
 
 
 @contextmanager
@@ -19,8 +21,8 @@ def naming_damage(stream: Stream, reached: tf.Variable) -> Iterator[None]:
     """`reached` holds the position of the last good batch, from where the search is short."""
     try:
         yield
-    except tf.errors.OpError as error:
-        if "IteratorGetNext" in error.message:
+    except _REFUSALS as error:
+        if isinstance(error, UnicodeDecodeError) or "IteratorGetNext" in error.message:
             for shard in stream.shards_from(Position(*map(int, reached.numpy()))):
                 _check(stream.source, shard)
         raise
@@ -63,7 +65,7 @@ def _decode(source: Source, shard: int, numbered: list[tuple[int, Any]]) -> None
     try:
         batch = tf.nest.map_structure(lambda *parts: tf.stack(parts), *records)
         source.decode(batch, tf.zeros(len(records), tf.int64))
-    except (DataError, tf.errors.OpError) as error:
+    except (DataError, *_REFUSALS) as error:
         if len(records) == 1:
             where = f"{source.shards[shard]}, record {numbers[0]}"
             raise DataError(f"{where}: {_reason(error)}.") from None
@@ -72,6 +74,8 @@ def _decode(source: Source, shard: int, numbered: list[tuple[int, Any]]) -> None
 
 
 def _reason(error: Exception) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        return "it cannot be parsed"
     text = re.sub(r"\{\{.*?\}\}|\[Op:.*", "", getattr(error, "message", str(error)), flags=re.S)
     # A record that is no protocol buffer is quoted whole.
     return re.sub(r"' failed with.*|, value: '.*", "", text, flags=re.S).strip().rstrip(".")

@@ -72,6 +72,7 @@ class _Run:
     def train(self, *, evaluating: bool) -> None:
         trainer, result = self._config.trainer, self.result
         training = Training(self._config, self._task, self._strategy)
+        self._resources.callback(training.release_input)
         evaluator = self._evaluator() if evaluating else None
         resumed = self._resume(training)
 

@@ -55,6 +55,10 @@ class Training:
 
     def seek(self, position: Position) -> None:
         self._reached.assign(position)
+        self.release_input()
+
+    def release_input(self) -> None:
+        """End the input's threads now. Left to the garbage collector, that takes seconds."""
         self._batches = None
 
     def run(self, step: int, stop: int) -> float:

@@ -1,5 +1,6 @@
 """The Model Garden's driver, `official.core`, on a small `Task` with the base class's steps."""
 
+import gc
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -32,6 +33,8 @@ from mlconform.targets.tensorflow_devices import cpu_strategy, devices_of
 
 _OPTIMIZER = "trainer.optimizer_config.optimizer"
 _RATE = "trainer.optimizer_config.learning_rate"
+
+gc.freeze()  # so that the collection before each run need not walk TensorFlow's modules
 
 
 class _ProbeTask(base_task.Task):
@@ -105,6 +108,8 @@ def _parsed(defaults: Any, files: Sequence[Path], overrides: Settings) -> Any:
 
 
 def _runner(job: Job, params: Any, mode: str, folder: Path, **actions: Any) -> Any:
+    # TensorFlow takes up to a minute to free the iterators of many runs at once, as if it hung.
+    gc.collect()
     tf_keras.utils.set_random_seed(job.seed)
     performance.set_mixed_precision_policy(params.runtime.mixed_precision_dtype)
     strategy = cpu_strategy(job.replicas)
@@ -121,10 +126,12 @@ def _trained(job: Job, params: Any, folder: Path) -> Trained:
     losses, evaluations = {}, {}
 
     def after_loop(logs: Any) -> None:
-        losses[int(runner.trainer.global_step)] = float(logs["training_loss"])
+        losses[int(runner.trainer.global_step.numpy())] = float(logs["training_loss"])
 
     def after_evaluation(logs: Any) -> None:
-        evaluations[int(runner.trainer.global_step)] = {"loss": float(logs["validation_loss"])}
+        evaluations[int(runner.trainer.global_step.numpy())] = {
+            "loss": float(logs["validation_loss"])
+        }
 
     train_utils.serialize_config(params, str(folder))
     mode = "train_and_eval" if job.evaluate_every else "train"
@@ -133,7 +140,7 @@ def _trained(job: Job, params: Any, folder: Path) -> Trained:
     )
     model, _ = runner.run()
     return Trained(
-        step=int(runner.trainer.global_step),
+        step=int(runner.trainer.global_step.numpy()),
         weights=_weights(model),
         losses=losses,
         evaluations=evaluations,

@@ -1,0 +1,159 @@
+"""Sound trainers that differ from the reference pass."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+import threading
+
+import numpy as np
+import pytest
+
+from faults.trainer.video_records import PlainReader
+from mlconform.contracts.trainer import Conventions, Trained, TrainerAdapter
+from toys.trainer import Toy
+
+# Those that start no child process.
+IN_PROCESS = "not TRN-09 and not TRN-17 and not TRN-19-full"
+
+
+def broken(run):
+    return run.having("failed", "error", "crashed", "hung")
+
+
+def test_the_base_of_the_faults_is_sound(check):
+    run = check(Toy, "--mlconform-strict")
+
+    assert run.status == 0
+    assert len(run.having("passed")) == 35
+
+
+def test_the_base_of_the_readers_faults_is_sound(check):
+    run = check(PlainReader, *(f"--mlconform-requirement=TRN-{number}" for number in (29, 30, 37)))
+
+    assert run.having("passed") == {"TRN-29", "TRN-30", "TRN-37"}
+
+
+@pytest.mark.parametrize(
+    "conventions",
+    [
+        Conventions(reported_loss="window", remainder="dropped", short_window="averaged"),
+        Conventions(reported_loss="running", remainder="carried", short_window="scaled"),
+        Conventions(bias_penalised=True, short_window="dropped"),
+    ],
+)
+def test_every_convention_passes(check, conventions):
+    run = check(type("Other", (Toy,), {"conventions": conventions}), "-k", IN_PROCESS)
+
+    assert not broken(run)
+    assert len(run.having("passed")) == 32
+
+
+class Streams(Toy):
+    """Its buffer runs on into the next epoch, and it resumes after any damage."""
+
+    conventions = Conventions(shuffle_crosses_epochs=True, remainder="carried")
+
+    def batches(self, job):
+        random, waiting = np.random.default_rng(job.seed), []
+        batch = []
+        while True:
+            for row in range(len(job.train)):
+                waiting.append(row)
+                if len(waiting) >= job.shuffle_buffer:
+                    batch.append(waiting.pop(random.integers(len(waiting))))
+                if len(batch) == job.batch_size:
+                    yield np.array(batch)
+                    batch = []
+
+    def newest(self, folder):
+        for path in reversed(self.files(folder)):
+            with contextlib.suppress(ValueError):
+                return self.read(path)
+        return None
+
+
+class SavesFoldersInAThread(Toy):
+    """It writes in place, marks a folder as complete last, and logs as it goes."""
+
+    def files(self, folder):
+        markers = sorted(folder.glob("*/done"), key=lambda path: int(path.parent.name))
+        return [marker.with_name("state") for marker in markers]
+
+    def save(self, job, state, folder):
+        self.require_finite(*state.weights.values())
+        errors = []
+
+        def write(place):
+            try:
+                (place / "nested").mkdir(parents=True, exist_ok=True)
+                (place / "nested" / "log").write_text(json.dumps({"step": state.step}))
+                (place / "state").write_bytes(self.encoded(state))
+                (place / "done").touch()
+            except OSError as error:
+                errors.append(error)
+
+        thread = threading.Thread(target=write, args=[folder / str(state.step)])
+        thread.start()
+        thread.join()
+        if errors:
+            raise errors[0]
+        for path in self.files(folder)[: -(job.keep or 0)]:
+            path.with_name("done").unlink()
+            shutil.rmtree(path.parent)
+
+
+class StopsOnEmptyInput(Toy):
+    def train(self, job, folder):
+        if not len(job.train):
+            return Trained(step=0, weights=job.weights, losses={0: np.nan}, devices={"cpu"})
+        return super().train(job, folder)
+
+    def metrics(self, job, state):
+        return super().metrics(job, state) if len(job.validation) else {}
+
+
+@pytest.mark.parametrize("adapter", [Streams, SavesFoldersInAThread, StopsOnEmptyInput])
+def test_another_design_passes(check, adapter):
+    run = check(adapter, "--mlconform-strict")
+
+    assert run.status == 0
+    assert len(run.having("passed")) == 35
+
+
+class Bare(TrainerAdapter):
+    def train(self, job, folder):
+        return Toy().train(job, folder)
+
+
+def test_no_capability_is_needed(check):
+    run = check(Bare, "--mlconform-strict")
+
+    assert run.status == 0
+    assert run.having("passed") == {f"TRN-{n:02}" for n in (1, 2, 4, 8, 9, 11, 28, 31, 39)}
+
+
+def test_a_job_holds_only_what_was_declared(check):
+    optional = {
+        "schedule": "schedule",
+        "l2": "l2",
+        "clip": "clip",
+        "accumulate": "accumulate",
+        "shuffle": "shuffle_buffer",
+        "dropout": "dropout",
+        "replicas": "replicas",
+        "mixed_precision": "precision",
+        "rotation": "keep",
+        "best": "keep_best",
+    }
+
+    class Strict(Toy):
+        capabilities = tuple(set(Toy.capabilities) - optional.keys() - {"masked_loss"})
+
+        def new_state(self, job):
+            defaults = {field.name: field.default for field in dataclasses.fields(job)}
+            assert all(getattr(job, name) == defaults[name] for name in optional.values())
+            assert job.train.mask.all()
+            return super().new_state(job)
+
+    assert not broken(check(Strict, "-k", IN_PROCESS))
