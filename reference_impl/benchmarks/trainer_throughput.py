@@ -5,6 +5,7 @@ Run it on an idle machine, with what `mlconform list` says that `model-garden` n
 
 import argparse
 import gc
+import itertools
 import math
 import os
 import statistics
@@ -26,10 +27,11 @@ from mlconform_reference.trainer.strategy import build_strategy
 from mlconform_reference.trainer.stream import Position, Stream
 from mlconform_reference.trainer.training import Training
 
-FILES, VIDEOS_PER_FILE = 8, 128
+FILES, VIDEOS_PER_FILE = 8, 512
 BATCH, SAMPLES, MAX_FRAMES, BUFFER = 128, 30, 300, 256
+READ_BATCHES = 64
 # The clusters, the hidden units, and the steps of one round.
-MODELS = {"small": (16, 16, 16), "full-size": (3000, 2000, 2)}
+MODELS = {"small": (16, 16, 48), "full-size": (3000, 2000, 6)}
 
 Work = Callable[[], object]
 
@@ -37,8 +39,8 @@ Work = Callable[[], object]
 def write_data(folder: Path) -> str:
     for seed in range(FILES):
         frames = range(120, MAX_FRAMES + 1, 6)
-        videos = make_videos(VIDEOS_PER_FILE, frames=frames, labels=range(CLASSES), seed=seed)
-        write_videos(folder / f"{seed}.tfrecord", videos)
+        videos = make_videos(64, frames=frames, labels=range(CLASSES), seed=seed)
+        write_videos(folder / f"{seed}.tfrecord", videos * (VIDEOS_PER_FILE // len(videos)))
     return str(folder / "*.tfrecord")
 
 
@@ -91,8 +93,9 @@ def our_parser(pattern: str, samples: int | None) -> tf.data.Dataset:
 
 
 def reading(dataset: tf.data.Dataset, batches: int) -> Work:
-    """A new iterator each round, so that neither side reads ahead in the other's time."""
-    return lambda: sum(1 for _ in dataset.take(batches))
+    """One iterator for all rounds, so that its start and its tuning are not measured."""
+    iterator = iter(dataset)
+    return lambda: sum(1 for _ in itertools.islice(iterator, batches))
 
 
 def our_training(pattern: str, clusters: int, hidden: int, steps: int) -> Work:
@@ -179,16 +182,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         pattern = write_data(Path(folder))
         # First, because a child's peak is at least the size of the process that forked it.
-        for copies in (8, 64) if "memory" in parts else ():
+        for copies in (2, 16) if "memory" in parts else ():
             videos = copies * FILES * VIDEOS_PER_FILE
             print(f"Peak with {videos:,} videos: {peak_megabytes(Path(folder), copies):,.0f} MB")
         print("| Examples per second | Reference | Peer | Ratio |\n|---|---|---|---|")
         for samples in (SAMPLES, None) if "input" in parts else ():
             sides = (
-                reading(make(pattern, samples), 32) for make in (our_parser, per_record_parser)
+                reading(make(pattern, samples), READ_BATCHES)
+                for make in (our_parser, per_record_parser)
             )
             name = f"Input, {samples} sampled frames" if samples else "Input, padded to 300 frames"
-            compare(name, *sides, 32 * BATCH, options.rounds)
+            compare(name, *sides, READ_BATCHES * BATCH, options.rounds)
         for name in filter(parts.__contains__, MODELS):
             sides = (make(pattern, *MODELS[name]) for make in (our_training, garden_training))
             compare(f"Training, {name} model", *sides, MODELS[name][2] * BATCH, options.rounds)

@@ -11,6 +11,7 @@ from mlconform_fixtures.tfrecords import serialize, write_videos
 from mlconform_fixtures.videos import make_videos
 from mlconform_reference.trainer import DataError, VideoExperiment, load_config, ranking
 from mlconform_reference.trainer.stream import Position, Stream
+from mlconform_reference.trainer.video.records import dequantize
 from mlconform_reference.trainer.video.wire import find_layout
 from trainer_runs import video_config
 
@@ -52,10 +53,40 @@ def test_cutting_frames_out_equals_parsing(tmp_path, samples):
 
     cut, parsed = (source.decode(each, tf.range(5, dtype=tf.int64)) for each in (plain, other))
 
-    assert all(np.array_equal(cut[name], parsed[name]) for name in parsed)
+    assert np.array_equal(cut["labels"], parsed["labels"])
+    assert np.array_equal(*(dequantize(each["frames"], each["lengths"]) for each in (cut, parsed)))
 
 
-def test_what_is_cut_out_of_a_changed_record_is_what_protobuf_reads(tmp_path):
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_decoding_in_pieces_changes_no_example(tmp_path, replicas):
+    path = write_videos(tmp_path / "a", make_videos(150, frames=3, labels=range(99)))
+    source, data = source_of(path, "task.train_data.global_batch_size=64")
+
+    def read(training):
+        stream = Stream(source, data, 0, training=training)
+        workers = [tf.distribute.InputContext(replicas, n, replicas) for n in range(replicas)]
+        parts = [
+            stream.endless(Position(), w).take(3) if training else stream.once(-1, w)
+            for w in workers
+        ]
+        return [
+            (
+                sorted(
+                    row.tobytes() for b, real, _ in shares for row in b["frames"].numpy()[real > 0]
+                ),
+                list(shares[0][2]),
+            )
+            for shares in zip(*parts, strict=True)
+        ]
+
+    in_pieces = read(True), read(False)
+    source.piece_size = None
+
+    assert in_pieces == (read(True), read(False))
+    assert [len(rows) for rows, _ in in_pieces[1]] == [64, 64, 22]
+
+
+def test_what_is_cut_out_of_a_changed_record_is_what_the_parser_reads(tmp_path):
     source, _ = source_of(
         write_videos(tmp_path / "a", []), "task.train_data.num_sample_frames=null"
     )
@@ -69,8 +100,9 @@ def test_what_is_cut_out_of_a_changed_record_is_what_protobuf_reads(tmp_path):
             batch = source.decode(tf.constant([changed]), tf.zeros(1, tf.int64))
         except (DataError, tf.errors.InvalidArgumentError, UnicodeDecodeError):
             continue
-        lists = tf.train.SequenceExample.FromString(changed).feature_lists.feature_list
-        last = b"".join(lists[name].feature[1].bytes_list.value[0] for name in WIDTHS)
+        features = dict.fromkeys(WIDTHS, tf.io.FixedLenSequenceFeature([], tf.string))
+        _, lists = tf.io.parse_single_sequence_example(changed, sequence_features=features)
+        last = b"".join(lists[name][1].numpy() for name in WIDTHS)
         assert batch["frames"][0, 1].numpy().tobytes() == last
         accepted += 1
     assert 0 < accepted < 60

@@ -57,7 +57,7 @@ def require_methods(part: Part, capabilities: Collection[str]) -> None:
     """Raise if a method that the suite will call is a placeholder, or cannot take the call."""
     kind = type(part)
     for name, declared in (item for base in kind.__mro__ for item in vars(base).items()):
-        needs = getattr(declared, "needed_for", ())
+        needs: Sequence[str] = getattr(declared, "needed_for", ())
         is_needed = needs and all(capability in capabilities for capability in needs)
         if not is_needed and not getattr(declared, "__isabstractmethod__", False):
             continue

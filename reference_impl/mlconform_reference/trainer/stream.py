@@ -5,6 +5,7 @@ interleaved and shuffled on their own, from the seed and the block's number. So 
 reads one block again at most, and nothing is held that grows with the data.
 """
 
+import functools
 import hashlib
 import itertools
 import json
@@ -21,7 +22,7 @@ from mlconform_reference.trainer.errors import DataError
 from mlconform_reference.trainer.task import Source
 
 # Fixed, because tf.data's own tuning lets the buffers grow to half of the machine's memory.
-_BATCHES_DECODED_AT_ONCE = min(4, os.cpu_count() or 1)
+_THREADS = min(4, os.cpu_count() or 1)
 _BATCHES_AHEAD = 2
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -42,6 +43,13 @@ def _unconverted(function: _Function) -> _Function:
 def hashed(rows: tf.Tensor) -> tf.Tensor:
     """A random int64 for each row of integers, the same in every process."""
     return tf.bitcast(tf.fingerprint(rows), tf.int64)
+
+
+def _joined(pieces: Any, is_real: tf.Tensor, positions: tf.Tensor) -> Any:
+    def flat(part: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(part, [-1, *part.shape[2:]])
+
+    return tf.nest.map_structure(flat, pieces), flat(is_real), positions[-1]
 
 
 class Stream:
@@ -81,14 +89,15 @@ class Stream:
             return self._block(number).skip(used)
 
         records = tf.data.Dataset.range(start.block, tf.int64.max).flat_map(block)
-        batches = self._decoded(records.batch(self._batch_size, drop_remainder=True), context)
+        batches = self._batches(records, context, are_whole=True)
         return batches.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
 
     @_unconverted
     def once(self, most_batches: int, context: tf.distribute.InputContext) -> tf.data.Dataset:
         """One pass. The last batch is filled up with copies that are marked as not real."""
         records = tf.data.Dataset.range(self._blocks).flat_map(self._block)
-        return self._decoded(records.batch(self._batch_size).take(most_batches), context)
+        most = most_batches * self._batch_size if most_batches > 0 else -1
+        return self._batches(records.take(most), context, are_whole=False)
 
     def _shards(self, block: tf.Tensor | int) -> tf.Tensor:
         block = tf.cast(block, tf.int64)
@@ -100,7 +109,9 @@ class Stream:
 
     def _block(self, number: tf.Tensor) -> tf.data.Dataset:
         shards = tf.data.Dataset.from_tensor_slices(self._shards(number))
-        records = shards.interleave(self.source.read, self._cycle, num_parallel_calls=self._cycle)
+        records = shards.interleave(
+            self.source.read, self._cycle, num_parallel_calls=min(self._cycle, _THREADS)
+        )
         if self._buffer:
             seed = self._keys(number, tf.zeros([1], tf.int64))[0] % tf.int32.max
             records = records.shuffle(self._buffer, seed, reshuffle_each_iteration=False)
@@ -111,14 +122,35 @@ class Stream:
         zeros = tf.zeros_like(second)
         return hashed(tf.stack([zeros + self._seed, zeros + first, second], axis=1))
 
+    def _batches(
+        self, records: tf.data.Dataset, context: tf.distribute.InputContext, *, are_whole: bool
+    ) -> tf.data.Dataset:
+        replicas = context.num_replicas_in_sync
+        local = replicas // context.num_input_pipelines
+        size = self._batch_size
+        # The pieces of several local replicas would come mixed.
+        if (
+            self.source.piece_size
+            and local == 1
+            and size % (self.source.piece_size * replicas) == 0
+        ):
+            size = self.source.piece_size * replicas
+        batches = self._decoded(records.batch(size, are_whole), size, context)
+        if size < self._batch_size:
+            batches = batches.batch(self._batch_size // size, are_whole).map(_joined)
+        options = tf.data.Options()
+        options.deterministic = True
+        options.autotune.enabled = False
+        return batches.prefetch(_BATCHES_AHEAD * local).with_options(options)
+
     def _decoded(
-        self, batches: tf.data.Dataset, context: tf.distribute.InputContext
+        self, batches: tf.data.Dataset, batch_size: int, context: tf.distribute.InputContext
     ) -> tf.data.Dataset:
         """Every worker reads all records, and decodes only its replicas' share of each batch."""
         replicas = context.num_replicas_in_sync
         local = replicas // context.num_input_pipelines
         first = local * context.input_pipeline_id
-        size = math.ceil(self._batch_size / replicas)
+        size = math.ceil(batch_size / replicas)
         is_whole = replicas == 1 and batches.element_spec[1].shape[0] == size
 
         def share(replica: tf.Tensor, records: Any, blocks: tf.Tensor, taken: tf.Tensor) -> Any:
@@ -133,8 +165,6 @@ class Stream:
         def for_each_replica(*batch: Any) -> tf.data.Dataset:
             return tf.data.Dataset.range(first, first + local).map(lambda one: (one, *batch))
 
-        options = tf.data.Options()
-        options.deterministic = True
-        options.autotune.enabled = False
-        shares = batches.flat_map(for_each_replica).map(share, _BATCHES_DECODED_AT_ONCE)
-        return shares.prefetch(_BATCHES_AHEAD * local).with_options(options)
+        if replicas == 1:
+            return batches.map(functools.partial(share, 0), _THREADS)
+        return batches.flat_map(for_each_replica).map(share, _THREADS)

@@ -20,6 +20,8 @@ class Source(ABC):
 
     shards: Sequence[str]
     """Their names, usually paths."""
+    piece_size: int | None = None
+    """If `decode` gives fixed shapes, it may get a batch in pieces of so many records."""
 
     @abstractmethod
     def read(self, shard: tf.Tensor) -> tf.data.Dataset:

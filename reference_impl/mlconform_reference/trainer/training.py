@@ -11,7 +11,7 @@ from mlconform_reference.trainer.optimizers import Optimizer
 from mlconform_reference.trainer.stream import Position, Stream
 from mlconform_reference.trainer.task import Batch, Experiment, Task, penalty
 
-# XLA makes the penalty, the clip and the update two passes over the weights, with no copies.
+# XLA takes the mean and adds the penalty in one pass over the weights, and not in three.
 _WORTH_FUSING = 10_000_000
 
 
@@ -44,9 +44,9 @@ class Training:
         self._gradients = self._differentiate
         if config.runtime.enable_xla:
             self._gradients = tf.function(self._differentiate, jit_compile=True, autograph=False)
-        self._step = self._descend
+        self._means = self._penalised_means
         if sum(weight.shape.num_elements() for weight in self._weights.values()) > _WORTH_FUSING:
-            self._step = tf.function(self._descend, jit_compile=True, autograph=False)
+            self._means = tf.function(self._penalised_means, jit_compile=True, autograph=False)
         self._traced = tf.function(self._updates, autograph=False)
 
     @property
@@ -149,20 +149,27 @@ class Training:
         return [loss, targets, *map(tf.convert_to_tensor, gradients)], dict(outputs.state)
 
     def _apply(self, sums: Sequence[tf.Tensor], step: tf.Tensor) -> tf.Tensor:
-        return self._step(_sum_over_replicas(list(sums)), step)
-
-    def _descend(self, sums: Sequence[tf.Tensor], step: tf.Tensor) -> tf.Tensor:
-        loss, targets, *totals = sums
-        share = tf.math.divide_no_nan(1.0, targets)
-        decay = self._config.task.losses.l2_weight_decay
-        loss = loss * share + penalty(self._task, decay)
-        gradients = {name: total * share for name, total in zip(self._weights, totals, strict=True)}
-        for name in self._task.penalised if decay else ():
-            gradients[name] += decay * self._weights[name]
+        loss, gradients, norm = self._means(_sum_over_replicas(list(sums)))
         if limit := self._config.task.gradient_clip_norm:
-            clipped, _ = tf.clip_by_global_norm(list(gradients.values()), limit)
-            gradients = dict(zip(gradients, clipped, strict=True))
+            # Most gradients are under the limit, and are then spared a pass.
+            whole = gradients
+            gradients = tf.cond(
+                norm > limit,
+                lambda: {name: each * (limit / norm) for name, each in whole.items()},
+                lambda: whole,
+            )
         # The kernels write in place, and would first copy a weight that is still being read.
         with tf.control_dependencies([loss]):
             self.optimizer.apply(gradients, step)
         return loss
+
+    def _penalised_means(self, sums: Sequence[tf.Tensor]) -> tuple[tf.Tensor, Batch, tf.Tensor]:
+        """The loss, the gradients and their norm."""
+        loss, targets, *totals = sums
+        share = tf.math.divide_no_nan(1.0, targets)
+        decay = self._config.task.losses.l2_weight_decay
+        gradients = {name: total * share for name, total in zip(self._weights, totals, strict=True)}
+        for name in self._task.penalised if decay else ():
+            gradients[name] += decay * self._weights[name]
+        norm = tf.linalg.global_norm(list(gradients.values()))
+        return loss * share + penalty(self._task, decay), gradients, norm

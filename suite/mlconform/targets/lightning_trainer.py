@@ -48,7 +48,10 @@ class _Probe(LightningModule):
 
     def configure_optimizers(self) -> Any:
         job, rule = self.job, self.job.optimizer
-        groups = [{"params": [self.kernel], "weight_decay": job.l2}, {"params": [self.bias]}]
+        groups: list[dict[str, Any]] = [
+            {"params": [self.kernel], "weight_decay": job.l2},
+            {"params": [self.bias]},
+        ]
         rate = 1.0 if job.schedule else job.rate
         optimizer = (
             torch.optim.Adam(groups, rate, (rule.beta_1, rule.beta_2), rule.epsilon)

@@ -123,7 +123,8 @@ def _weights(model: Any) -> Arrays:
 
 
 def _trained(job: Job, params: Any, folder: Path) -> Trained:
-    losses, evaluations = {}, {}
+    losses: dict[int, float] = {}
+    evaluations: dict[int, Metrics] = {}
 
     def after_loop(logs: Any) -> None:
         losses[int(runner.trainer.global_step.numpy())] = float(logs["training_loss"])

@@ -42,6 +42,9 @@ def _compression(path: str) -> str:
 class VideoRecords(Source):
     """A batch has `frames` as uint8, `lengths` and multi-hot `labels`."""
 
+    # Few enough to stay in the cache, and for the allocator to keep their memory.
+    piece_size = 16
+
     def __init__(self, paths: list[str], config: VideoData) -> None:
         self.shards = paths
         self._config = config
@@ -49,7 +52,9 @@ class VideoRecords(Source):
 
     def read(self, shard: tf.Tensor) -> tf.data.Dataset:
         path, compression = tf.unstack(self._files[shard])
-        return tf.data.TFRecordDataset(path, compression)
+        # A buffer spares a remote file some requests, and costs a local one a copy of every byte.
+        is_remote = any("://" in shard for shard in self.shards)
+        return tf.data.TFRecordDataset(path, compression, None if is_remote else 0)
 
     def decode(self, records: tf.Tensor, keys: tf.Tensor) -> Batch:
         config = self._config
@@ -59,7 +64,9 @@ class VideoRecords(Source):
 
         def cut_out() -> _Parsed:
             labels = tf.io.parse_example(layout.contexts, label_feature)[config.label_field]
-            return layout.frames(self._choose(layout.counts, keys)), layout.counts, labels
+            if config.num_sample_frames:
+                return layout.frames(self._choose(layout.counts, keys)), layout.counts, labels
+            return layout.first_frames(config.max_frames), layout.counts, labels
 
         def parse() -> _Parsed:
             feature = tf.io.FixedLenSequenceFeature([], tf.string, allow_missing=True)
@@ -77,14 +84,15 @@ class VideoRecords(Source):
                 require_valid(tf.strings.length(lists[name]) == due, problem)
             chosen = self._choose(count, keys)
             parts = [tf.gather(lists[name], chosen, batch_dims=1) for name in widths]
-            return tf.strings.join(parts), count, context[config.label_field]
+            frames = tf.io.decode_raw(tf.strings.join(parts), tf.uint8)
+            return frames, count, context[config.label_field]
 
         frames, counts, labels = tf.cond(layout.is_plain, cut_out, parse)
         size, samples = keys.shape[0], config.num_sample_frames
         lengths = tf.fill([size], samples) if samples else tf.minimum(counts, config.max_frames)
         shape = [size, samples or config.max_frames, sum(config.feature_sizes)]
         return {
-            "frames": tf.reshape(tf.io.decode_raw(frames, tf.uint8), shape),
+            "frames": tf.reshape(frames, shape),
             "lengths": tf.ensure_shape(tf.cast(lengths, tf.int32), [size]),
             "labels": self._multi_hot(labels, size),
         }

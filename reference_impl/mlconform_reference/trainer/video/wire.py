@@ -38,13 +38,23 @@ class Layout:
     _starts: Mapping[str, tf.Tensor]
 
     def frames(self, chosen: tf.Tensor) -> tf.Tensor:
-        """For [videos, n] frame numbers, those frames with their features joined."""
+        """For [videos, n] frame numbers, those frames' bytes with their features joined."""
         parts = []
         for name, width in self._widths.items():
             header = len(_frame_header(width))
             places = self._starts[name][:, None] + chosen * (header + width) + header
             parts.append(_cut(self._records, places, width))
-        return tf.strings.join(parts)
+        return tf.io.decode_raw(tf.strings.join(parts), tf.uint8)
+
+    def first_frames(self, count: int) -> tf.Tensor:
+        """In one cut per feature. What follows a video's last frame means nothing."""
+        parts = []
+        for name, width in self._widths.items():
+            stride = len(_frame_header(width)) + width
+            run = tf.strings.substr(self._records, self._starts[name], self.counts * stride)
+            rows = tf.io.decode_raw(run, tf.uint8, fixed_length=count * stride)
+            parts.append(tf.reshape(rows, [-1, stride])[:, -width:])
+        return tf.concat(parts, axis=1)
 
 
 def _cut(records: tf.Tensor, places: tf.Tensor, length: int) -> tf.Tensor:

@@ -47,7 +47,8 @@ def unevenly_masked(count: int) -> Examples:
 def weights(seed: int = 0, features: int = FEATURES, classes: int = CLASSES) -> Arrays:
     random = np.random.default_rng([seed, 2])
     kernel = random.normal(0, features**-0.5, (features, classes))
-    return {"kernel": np.float32(kernel), "bias": np.float32(random.normal(0, 0.5, classes))}
+    bias = random.normal(0, 0.5, classes)
+    return {"kernel": kernel.astype(np.float32), "bias": bias.astype(np.float32)}
 
 
 def probe(device: Device, **changes: Any) -> Job:

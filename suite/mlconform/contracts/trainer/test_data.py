@@ -23,7 +23,7 @@ def uses_after(trainer: Trainer, job: Job, epochs: float) -> Array:
 
 
 def as_random_as_it_gets(trainer: Trainer, job: Job) -> tuple[Job, str]:
-    offered = {"shuffle": {"shuffle_buffer": BUFFER}, "dropout": {"dropout": 0.3}}
+    offered: dict[str, Any] = {"shuffle": {"shuffle_buffer": BUFFER}, "dropout": {"dropout": 0.3}}
     used = [name for name in offered if trainer.has(name)]
     changes: dict[str, Any] = {key: value for name in used for key, value in offered[name].items()}
     job = dataclasses.replace(job, seed=5, optimizer=Sgd(momentum=0.5), **changes)

@@ -13,7 +13,7 @@ _LOSS_EPSILON = 1e-7
 
 
 def dequantized(frames: Array) -> Array:
-    return widened(frames) * 4 / 255 + 4 / 512 - 2
+    return np.asarray(widened(frames) * 4 / 255 + 4 / 512 - 2)
 
 
 def classify(
