@@ -1,5 +1,6 @@
 """The manual says what the product does."""
 
+import json
 import re
 from pathlib import Path
 
@@ -47,7 +48,6 @@ def test_the_example_adapter(project, component):
         ("ema", 0, "ema.pt"),
         ("ema", 1, "run/epoch_3.pt"),
         ("pipeline", 0, "position.json"),
-        ("trainer", 0, "videos/train.tfrecord"),
         ("trainer", 1, "regression/ckpt-200.npz"),
     ],
 )
@@ -56,6 +56,17 @@ def test_the_references_examples(project, component, position, result):
 
     assert run.status == 0, run.stderr
     assert (project.folder / result).exists()
+
+
+def test_the_reference_trainers_command(project):
+    page = "docs/reference-trainer.md"
+    project.python("-c", blocks(page, "python")[0])
+    project.write("small.yaml", blocks(page, "yaml")[0])
+
+    run = project.python(*blocks(page, "sh")[0].replace("\\", "").split()[1:])
+
+    assert run.status == 0, run.stderr
+    assert json.loads(run.stdout)["gap"] > 0.9
 
 
 def test_the_example_known_failures(project):
