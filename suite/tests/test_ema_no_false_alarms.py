@@ -6,7 +6,6 @@ from faults.ema import SCHEDULES, ConstantEma
 from faults.ema.recurrence import SwapsDecayAndMomentum
 from faults.ema.tensors import WalksTheStateDict
 from mlconform.contracts.ema import Conventions
-from mlconform.spec import specs
 from mlconform.targets.reference_ema import ReferenceEma
 from mlconform_reference.ema import EmaHook, InverseRamp, ModelEma
 from toys import sound
@@ -24,14 +23,6 @@ class InverseRampEma(ReferenceEma):
 
     def declared_decay(self, nominal, update):
         return min(nominal, update / (2 + update))
-
-
-def test_the_reference_passes_every_requirement(project):
-    run = project.run("--strict")
-
-    assert run.status == 0, run.stdout
-    assert run.having("passed") == {name for spec in specs().values() for name in spec.requirements}
-    assert set(run.verdicts.values()) == {"conformant"}
 
 
 @pytest.mark.parametrize("adapter", [ConstantEma, InverseRampEma])

@@ -1,0 +1,14 @@
+"""The reference passes every case of every contract."""
+
+import pytest
+
+from mlconform.spec import specs
+
+
+@pytest.mark.parametrize("component", specs())
+def test_the_reference_passes_every_requirement(project, component):
+    run = project.run("--strict", f"--component={component}")
+
+    assert run.status == 0, run.stdout
+    assert run.having("passed") == set(specs()[component].requirements)
+    assert set(run.verdicts.values()) == {"conformant"}
