@@ -17,6 +17,7 @@ from mlconform_reference.trainer import (
     list_checkpoints,
     load_config,
     main,
+    match_files,
     read_checkpoint,
     run_experiment,
 )
@@ -104,8 +105,35 @@ def test_a_record_whose_error_is_no_text_is_named(tmp_path):
 def test_an_empty_file_is_named(tmp_path):
     (tmp_path / "empty").touch()
 
-    with pytest.raises(DataError, match=r"no records in .*empty"):
+    with (
+        pytest.warns(UserWarning, match="empty is empty"),
+        pytest.raises(DataError, match=r"no records in .*empty"),
+    ):
         run_experiment(video_config(tmp_path / "empty"), "train", tmp_path)
+
+
+def test_no_spelling_of_a_path_makes_a_file_count_twice(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a,b").mkdir()
+    (tmp_path / "a,b" / "one").touch()
+    (tmp_path / "link").symlink_to("a,b")
+
+    assert match_files(["~/a,b/o*", "./a,b//*", "link/one"], "key") == [f"{tmp_path}/a,b/one"]
+
+
+def test_a_changed_file_restarts_the_data(tmp_path):
+    path = write_videos(tmp_path / "videos", make_videos(frames=4))
+    run_experiment(video_config(path), "train", tmp_path)
+    write_videos(path, make_videos(5, frames=4))
+
+    with pytest.warns(UserWarning, match="data starts from its beginning"):
+        run_experiment(video_config(path, None, "trainer.train_steps=5"), "train", tmp_path)
+
+
+def test_a_setting_without_effect_is_pointed_out():
+    with pytest.warns(UserWarning, match=r"optimizer\.sgd has no effect, since .* is 'adam'"):
+        load_config(VideoExperiment, [], "trainer.optimizer_config.optimizer.sgd.momentum=0.9")
 
 
 def test_eval_without_a_checkpoint_is_refused(tmp_path):

@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 
 from mlconform_reference.trainer import (
     CheckpointError,
+    ConfigError,
     Evaluator,
     VideoExperiment,
     list_checkpoints,
@@ -108,6 +109,7 @@ def test_the_best_folder_can_be_evaluated(tmp_path):
         "trainer.validation_interval": 1,
         "trainer.best_checkpoint_export_subdir": "best",
         "trainer.best_checkpoint_eval_metric": "loss",
+        "trainer.best_checkpoint_metric_comp": "higher",
     }
     config = probe_config(tmp_path, best)  # the highest loss, which is the first
     trained = run_experiment(config, "train_and_eval", tmp_path)
@@ -116,6 +118,49 @@ def test_the_best_folder_can_be_evaluated(tmp_path):
 
     assert list(list_checkpoints(tmp_path / "best")) == [1]
     assert again.evaluations == {1: trained.evaluations[1]}
+
+
+def test_other_validation_data_does_not_replace_the_best(tmp_path):
+    best = (
+        "trainer.validation_interval=1,trainer.best_checkpoint_export_subdir=best,"
+        "trainer.best_checkpoint_eval_metric=loss"
+    )
+    run_experiment(probe_config(tmp_path, best), "train_and_eval", tmp_path)
+    before = (tmp_path / "best" / "ckpt-6.npz").read_bytes()  # a loss is best when lowest
+    other = probe_config(tmp_path, best, "trainer.validation_steps=1,trainer.train_steps=20")
+
+    run_experiment(other, "train", tmp_path)
+    run_experiment(other, "eval", tmp_path)
+    with pytest.raises(ConfigError, match="chosen on 16 examples, and this evaluation has 4"):
+        run_experiment(other, "train_and_eval", tmp_path)
+
+    assert (tmp_path / "best" / "ckpt-6.npz").read_bytes() == before
+
+
+def test_sigterm_saves_the_step_that_was_reached(tmp_path):
+    endless = "trainer.train_steps=1000000000,trainer.checkpoint_interval=1000000000"
+    flags = ["--experiment=probe", "--mode=train", f"--model_dir={tmp_path}"]
+    flags += [
+        f"--params_override={each}" for each in (json.dumps(probe_settings(tmp_path)), endless)
+    ]
+    with start(*flags, stderr=subprocess.PIPE) as process:
+        next(line for line in process.stderr if "train | step" in line)
+        process.terminate()
+        said = process.stderr.read()
+
+    (step,) = list_checkpoints(tmp_path)
+    assert process.returncode == 143
+    assert f"saved at step {step}." in said
+
+
+def test_a_stopped_run_goes_on_like_an_unbroken_one(tmp_path):
+    config = probe_config(tmp_path, "trainer.steps_per_loop=1")
+
+    stopped = run_experiment(config, "train", tmp_path / "split", should_stop=lambda: True)
+
+    assert (stopped.step, list(list_checkpoints(tmp_path / "split"))) == (1, [1])
+    split, whole = (run_experiment(config, "train", tmp_path / name) for name in ("split", "whole"))
+    assert_same(weights(split), weights(whole))
 
 
 def test_tensorboard_reads_the_events(tmp_path):

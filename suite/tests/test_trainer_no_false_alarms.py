@@ -1,9 +1,11 @@
 """Sound trainers that differ from the reference pass."""
 
 import contextlib
+import copy
 import dataclasses
 import json
 import shutil
+import sys
 import threading
 
 import numpy as np
@@ -113,7 +115,48 @@ class StopsOnEmptyInput(Toy):
         return super().metrics(job, state) if len(job.validation) else {}
 
 
-@pytest.mark.parametrize("adapter", [Streams, SavesFoldersInAThread, StopsOnEmptyInput])
+class SavesAtTheStartAndReadsAhead(Toy):
+    """Its checkpoint holds the next batch, as a saved tf.data iterator does."""
+
+    def start(self, job, folder):
+        state = super().start(job, folder)
+        if job.save_every and not self.files(folder):
+            self.save(job, state, folder)
+        return state
+
+    def save(self, job, state, folder):
+        state = copy.copy(state)
+        state.read_ahead = job.train
+        super().save(job, state, folder)
+
+    def update(self, job, state, window):
+        rows = vars(state).pop("read_ahead", job.train)
+        return super().update(dataclasses.replace(job, train=rows), state, window)
+
+
+class KeepsOneAndExitsOnErrors(Toy):
+    capabilities = tuple(set(Toy.capabilities) - {"rotation"})
+
+    def rotate(self, job, folder):
+        super().rotate(dataclasses.replace(job, keep=1), folder)
+
+    def train(self, job, folder):
+        try:
+            return super().train(job, folder)
+        except (OSError, ValueError, FloatingPointError) as error:
+            sys.exit(f"error: {error}")
+
+
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        Streams,
+        SavesFoldersInAThread,
+        StopsOnEmptyInput,
+        SavesAtTheStartAndReadsAhead,
+        KeepsOneAndExitsOnErrors,
+    ],
+)
 def test_another_design_passes(check, adapter):
     run = check(adapter, "--mlconform-strict")
 
@@ -156,4 +199,4 @@ def test_a_job_holds_only_what_was_declared(check):
             assert job.train.mask.all()
             return super().new_state(job)
 
-    assert not broken(check(Strict, "-k", IN_PROCESS))
+    assert not broken(check(Strict, "-k", f"{IN_PROCESS} and not TRN-16"))

@@ -69,7 +69,8 @@ class Best:
         self._folder = folder
         self._metric = metric
         self._sign = 1 if higher else -1
-        self._score = max(map(self._stored_score, list_checkpoints(folder).values()), default=None)
+        stored = filter(None, map(self._stored_metrics, list_checkpoints(folder).values()))
+        self._metrics = max(stored, key=self._score, default=None)
 
     def is_beaten_by(self, metrics: Mapping[str, float]) -> bool:
         if self._metric not in metrics:
@@ -77,25 +78,36 @@ class Best:
                 f"trainer.best_checkpoint_eval_metric is {self._metric!r}, and this task has "
                 f"{', '.join(metrics)}."
             )
-        return self._score is None or self._sign * metrics[self._metric] > self._score
+        if self._metrics is None:
+            return True
+        if self._metrics["examples"] != metrics["examples"]:
+            raise ConfigError(
+                f"The best in {self._folder} was chosen on {self._metrics['examples']} examples, "
+                f"and this evaluation has {metrics['examples']}, so the two do not compare. "
+                "Choose another trainer.best_checkpoint_export_subdir."
+            )
+        return self._score(metrics) > self._score(self._metrics)
 
     def replace(self, checkpoint: Checkpoint, metrics: Mapping[str, float]) -> None:
         path = self._folder / f"ckpt-{checkpoint.step}.npz"
         write_checkpoint(dataclasses.replace(checkpoint, metrics=metrics), path)
-        self._score = self._sign * metrics[self._metric]
+        self._metrics = metrics
         for other in set(list_checkpoints(self._folder).values()) - {path}:
             other.unlink(missing_ok=True)
 
-    def _stored_score(self, path: Path) -> float:
+    def _score(self, metrics: Mapping[str, float]) -> float:
+        return self._sign * metrics[self._metric]
+
+    def _stored_metrics(self, path: Path) -> Mapping[str, float] | None:
         try:
             metrics = read_checkpoint(path).metrics
         except DamagedCheckpoint as error:
             warnings.warn(f"{error} The best is chosen anew.", stacklevel=2)
             set_aside([path])
-            return -float("inf")
+            return None
         if self._metric not in metrics:
             raise ConfigError(
                 f"{path} was not saved as the best by {self._metric}, and would be replaced. "
                 "Choose another trainer.best_checkpoint_export_subdir."
             )
-        return self._sign * metrics[self._metric]
+        return metrics

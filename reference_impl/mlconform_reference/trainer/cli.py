@@ -3,9 +3,12 @@
 import argparse
 import importlib
 import json
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 from mlconform_reference.trainer.config_files import load_config
 from mlconform_reference.trainer.driver import MODES, run_experiment
@@ -31,18 +34,54 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 raise ConfigError(f"--{name} is not supported. Leave it out.")
         tpu = {"runtime.tpu": flags.tpu} if flags.tpu else {}
         experiment = _experiment(flags.experiment)
-        config = load_config(experiment, flags.config_file, tpu, *flags.params_override)
-        with warnings.catch_warnings():
+        deferred = (signal.SIGINT, signal.SIGTERM) if flags.mode.startswith("train") else ()
+        with warnings.catch_warnings(), _deferring(deferred) as signals:
             warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
-            result = run_experiment(config, flags.mode, flags.model_dir, progress=True)
+            config = load_config(experiment, flags.config_file, tpu, *flags.params_override)
+            result = run_experiment(
+                config,
+                flags.mode,
+                flags.model_dir,
+                progress=True,
+                should_stop=lambda: bool(signals),
+            )
     except TrainerError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
         return 130
+    if signals or (deferred and result.step < config.trainer.train_steps):
+        print(
+            f"Stopped and saved at step {result.step}. The same command goes on.", file=sys.stderr
+        )
+        return 128 + (signals[0] if signals else signal.SIGTERM)
     print(json.dumps({"step": result.step, **result.evaluations.get(result.step, {})}))
     return 0
+
+
+@contextmanager
+def _deferring(numbers: Collection[int]) -> Iterator[list[int]]:
+    """The first of these signals is only noted. A second one acts as it always does."""
+    noted: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.getsignal(number) for number in numbers if is_main}
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def note(number: int, frame: object) -> None:
+        noted.append(number)
+        restore()
+
+    for number, handler in before.items():
+        if handler != signal.SIG_IGN:
+            signal.signal(number, note)
+    try:
+        yield noted
+    finally:
+        restore()
 
 
 def _parser() -> argparse.ArgumentParser:

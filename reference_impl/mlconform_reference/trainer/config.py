@@ -42,7 +42,8 @@ class TrainerConfig(Section):
     continuous_eval_timeout: NonNegativeFloat = 3600
     best_checkpoint_export_subdir: str = ""
     best_checkpoint_eval_metric: str = ""
-    best_checkpoint_metric_comp: Literal["higher", "lower"] = "higher"
+    best_checkpoint_metric_comp: Literal["higher", "lower"] | None = None
+    """None is lower for a loss, and higher for the other metrics."""
 
     @field_validator("validation_steps")
     @classmethod

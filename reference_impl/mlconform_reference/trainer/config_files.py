@@ -5,11 +5,13 @@ import io
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
+from pydantic_core import to_json
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
@@ -25,12 +27,13 @@ _FILE_SUFFIXES = (".yaml", ".yml", ".json")
 
 def load_config(
     experiment: type[_Experiment],
-    files: Sequence[str | os.PathLike[str]] = (),
+    files: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     *overrides: str | Mapping[str, Any],
 ) -> _Experiment:
     """Each file wins over the defaults and the files before it, and each override over all."""
-    settings = experiment().model_dump()
+    settings = _defaults(experiment)
     origins: dict[str, str] = {}
+    files = [files] if isinstance(files, str | os.PathLike) else files
     layers = [(str(path), _read(Path(path))) for path in files]
     layers += [("the override", _parse_override(override)) for override in overrides]
     for origin, layer in layers:
@@ -44,17 +47,38 @@ def load_config(
             if key != "format":
                 _assign(settings, str(key), value, origin, origins)
     try:
-        return experiment.model_validate(settings)
+        # As JSON, since that is the only form in which a file can give a tuple, a path or an enum.
+        config = experiment.model_validate_json(to_json(settings, fallback=repr))
     except ValidationError as error:
         raise ConfigError("\n".join(_problems(error, settings, origins))) from None
+    for problem in _without_effect(config, _defaults(experiment)):
+        warnings.warn(problem, stacklevel=2)
+    return config
 
 
 def to_yaml(config: Experiment) -> bytes:
     yaml = YAML(typ="safe", pure=True)
     yaml.default_flow_style = False
     text = io.BytesIO()
-    yaml.dump({"format": FORMAT, **config.model_dump()}, text)
+    yaml.dump({"format": FORMAT, **config.model_dump(mode="json")}, text)
     return text.getvalue()
+
+
+def _defaults(experiment: type[Experiment]) -> dict[str, Any]:
+    try:
+        return experiment().model_dump(mode="json")
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise ConfigError(f"{experiment.__name__} needs a valid default for {key}.") from None
+
+
+def _without_effect(config: Experiment, defaults: Mapping[str, Any]) -> Iterator[str]:
+    """A branch that was changed, of a section whose `type` chooses another."""
+    for name, section in config.trainer.optimizer_config.model_dump(mode="json").items():
+        key, before = f"trainer.optimizer_config.{name}", defaults["trainer"]["optimizer_config"]
+        for branch in section.keys() - {"type", section["type"]}:
+            if section[branch] != before[name][branch]:
+                yield f"{key}.{branch} has no effect, since {key}.type is {section['type']!r}."
 
 
 def _read(path: Path) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from mlconform_reference._files import atomic_write
-from mlconform_reference.trainer import checkpoints, state
+from mlconform_reference.trainer import checkpoints, state, task_checks
 from mlconform_reference.trainer.checkpoint_file import Checkpoint
 from mlconform_reference.trainer.config_files import to_yaml
 from mlconform_reference.trainer.errors import CheckpointError, ConfigError
@@ -37,9 +37,17 @@ class Result:
 
 
 def run_experiment(
-    config: Experiment, mode: Mode, model_dir: str | os.PathLike[str], *, progress: bool = False
+    config: Experiment,
+    mode: Mode,
+    model_dir: str | os.PathLike[str],
+    *,
+    progress: bool = False,
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> Result:
-    """Train until `trainer.train_steps` from the newest checkpoint, evaluate it, or both."""
+    """Train until `trainer.train_steps` from the newest checkpoint, evaluate it, or both.
+
+    Training asks `should_stop` after each loop. If any worker says so, it saves and returns.
+    """
     if mode not in MODES:
         raise ConfigError(f"The mode is {mode!r}. Choose from {', '.join(MODES)}.")
     if not os.fspath(model_dir) or "://" in os.fspath(model_dir):
@@ -51,7 +59,7 @@ def run_experiment(
         elif mode == "continuous_eval":
             run.evaluate_continuously()
         else:
-            run.train(evaluating=mode == "train_and_eval")
+            run.train(should_stop, evaluating=mode == "train_and_eval")
         return run.result
 
 
@@ -62,14 +70,13 @@ class _Run:
         self._resources = resources
         self._strategy = build_strategy(config.runtime)
         self._is_chief = is_chief(self._strategy)
-        with self._strategy.scope():
-            self._task = config.build_task()
+        self._task = task_checks.build_task(config, self._strategy)
         reporter = Reporter(folder if self._is_chief else None, shown=shown)
         self._reporter = resources.enter_context(reporter)
         self._best: checkpoints.Best | None = None
         self.result = Result(self._task)
 
-    def train(self, *, evaluating: bool) -> None:
+    def train(self, should_stop: Callable[[], bool], *, evaluating: bool) -> None:
         trainer, result = self._config.trainer, self.result
         training = Training(self._config, self._task, self._strategy)
         self._resources.callback(training.release_input)
@@ -98,11 +105,14 @@ class _Run:
             total += training.run(result.step, stop)
             seconds += time.perf_counter() - started
             result.step = stop
-            if due(trainer.checkpoint_interval) and self._is_chief:
+            stopping = 1 in values_of_all(self._strategy, int(should_stop()))
+            if (stopping or due(trainer.checkpoint_interval)) and self._is_chief:
                 checkpoints.save(capture(), self._folder, trainer.max_to_keep)
             if due(trainer.summary_interval):
                 self._report(total / (stop - reported), (stop - reported) / seconds)
                 reported, total, seconds = stop, 0.0, 0.0
+            if stopping:
+                break
             if evaluator and due(trainer.validation_interval):
                 self._evaluate(evaluator, capture)
         # No worker leaves the cluster while another still needs it.
@@ -110,7 +120,7 @@ class _Run:
 
     def evaluate_newest(self) -> None:
         evaluator = self._evaluator()
-        if not self._evaluate_if_new(evaluator):
+        if not self._evaluate_if_new(evaluator, keeping_best=False):
             raise CheckpointError(f"There is no checkpoint to evaluate in {self._folder}.")
 
     def evaluate_continuously(self) -> None:
@@ -122,7 +132,7 @@ class _Run:
         while not (self.result.evaluations and self.result.step >= trainer.train_steps):
             if (files := self._files()) != seen:
                 seen = files
-                if self._evaluate_if_new(evaluator):
+                if self._evaluate_if_new(evaluator, keeping_best=True):
                     since = time.monotonic()
             elif time.monotonic() - since < trainer.continuous_eval_timeout:
                 time.sleep(_POLL_SECONDS)
@@ -140,14 +150,14 @@ class _Run:
         entries = os.scandir(self._folder)
         return {(entry.name, entry.inode()) for entry in entries if entry.name.startswith("ckpt-")}
 
-    def _evaluate_if_new(self, evaluator: Evaluator) -> bool:
+    def _evaluate_if_new(self, evaluator: Evaluator, *, keeping_best: bool) -> bool:
         checkpoint, _ = self._newest()
         if checkpoint is None or checkpoint.step in self.result.evaluations:
             return False
         state.restore(checkpoint, self._folder, self._config, self._task, None)
         self.result.step = checkpoint.step
         # A checkpoint with metrics is a best one, whose folder needs no best of its own.
-        if not checkpoint.metrics:
+        if keeping_best and not checkpoint.metrics:
             self._open_best()
         self._evaluate(evaluator, lambda: checkpoint)
         return True
@@ -197,10 +207,12 @@ class _Run:
         if trainer.best_checkpoint_eval_metric and self._is_chief and not self._best:
             folder = self._folder / trainer.best_checkpoint_export_subdir
             self._resources.enter_context(claimed(folder))
-            higher = trainer.best_checkpoint_metric_comp == "higher"
-            self._best = checkpoints.Best(
-                folder, trainer.best_checkpoint_eval_metric, higher=higher
+            metric, better = (
+                trainer.best_checkpoint_eval_metric,
+                trainer.best_checkpoint_metric_comp,
             )
+            higher = better == "higher" if better else not metric.endswith("loss")
+            self._best = checkpoints.Best(folder, metric, higher=higher)
 
     def _evaluate(self, evaluator: Evaluator, checkpoint: Callable[[], Checkpoint]) -> None:
         metrics = evaluator.run(lambda count: self._reporter.advance("evaluated", count))

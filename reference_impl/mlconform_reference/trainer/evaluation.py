@@ -7,8 +7,9 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
+from mlconform_reference.trainer import task_checks
 from mlconform_reference.trainer.damage import naming_damage, require_records
-from mlconform_reference.trainer.errors import NonFiniteError
+from mlconform_reference.trainer.errors import DataError, NonFiniteError
 from mlconform_reference.trainer.ranking import METRICS, Ranking
 from mlconform_reference.trainer.strategy import build_strategy
 from mlconform_reference.trainer.stream import Stream
@@ -38,9 +39,7 @@ class Evaluator:
     def of(cls, config: Experiment) -> Self:
         """For a new task, with no folder. Assign to `task.variables` to evaluate other weights."""
         strategy = build_strategy(config.runtime)
-        with strategy.scope():
-            task = config.build_task()
-        return cls(config, task, strategy)
+        return cls(config, task_checks.build_task(config, strategy), strategy)
 
     def run(self, on_examples: Callable[[int], None] = lambda count: None) -> dict[str, float]:
         loss = targets = 0.0
@@ -59,12 +58,18 @@ class Evaluator:
                     raise NonFiniteError(
                         f"The validation loss is {loss} in the batch after {examples} example(s)."
                     )
+                if ranked and np.isnan(ranked[0]).any():
+                    raise NonFiniteError(
+                        f"A score is NaN in the batch after {examples} example(s)."
+                    )
                 if ranked:
                     ranking.add(*ranked)
                 examples += len(losses)
                 on_examples(examples)
             metrics = ranking.result() if ranking.examples else {}
-        mean = float(loss / targets) if targets else 0.0
+        if not targets:
+            raise DataError(f"The {examples} validation example(s) have no target, and so no loss.")
+        mean = float(loss / targets)
         extra = float(penalty(self.task, self._config.task.losses.l2_weight_decay))
         return {"loss": mean + extra, "model_loss": mean, **metrics, "examples": examples}
 
@@ -75,6 +80,6 @@ class Evaluator:
         return [self._strategy.gather(part, axis=0) for part in (is_real, *parts)]
 
     def _infer(self, batch: Batch) -> list[tf.Tensor]:
-        outputs = self.task.forward(batch, False, tf.zeros([2], tf.int64))
+        outputs = task_checks.forward(self.task, batch, False, tf.zeros([2], tf.int64))
         parts = outputs.losses, outputs.targets, *(outputs.ranking or ())
         return [tf.cast(part, tf.float32) for part in parts]

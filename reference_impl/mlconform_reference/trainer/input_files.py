@@ -1,5 +1,8 @@
 """From an `input_path` to the files that it names."""
 
+import os
+from pathlib import Path
+
 import tensorflow as tf
 
 from mlconform_reference.trainer.errors import ConfigError, DataError
@@ -7,16 +10,23 @@ from mlconform_reference.trainer.errors import ConfigError, DataError
 
 def match_files(input_path: str | list[str], key: str) -> list[str]:
     """Paths and globs, in a list or between commas. Each must match, and no file counts twice."""
-    entries = [input_path] if isinstance(input_path, str) else input_path
-    patterns = [
-        pattern.strip()
-        for entry in entries
-        for pattern in ([entry] if _exists(entry) else entry.split(","))
-        if pattern.strip()
-    ]
+    if isinstance(input_path, str):
+        input_path = [input_path] if _exists(_expanded(input_path)) else input_path.split(",")
+    patterns = [_expanded(entry.strip()) for entry in input_path if entry.strip()]
     if not patterns:
         raise ConfigError(f"{key} is not set. Give a file, a glob or a list of them.")
-    return list(dict.fromkeys(path for pattern in patterns for path in _match(pattern, key)))
+    files: dict[str, str] = {}
+    for pattern in patterns:
+        for path in _match(pattern, key):
+            files.setdefault(path if "://" in path else os.path.realpath(path), path)
+    return list(files.values())
+
+
+def _expanded(pattern: str) -> str:
+    """TensorFlow's glob knows no "~", and matches nothing through "./" or a doubled slash."""
+    if not pattern or "://" in pattern:
+        return pattern
+    return str(Path(os.path.expanduser(pattern)))  # noqa: PTH111 (Path raises for "~unknown")
 
 
 def _match(pattern: str, key: str) -> list[str]:

@@ -12,7 +12,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import tensorflow as tf
@@ -45,6 +45,13 @@ def hashed(rows: tf.Tensor) -> tf.Tensor:
     return tf.bitcast(tf.fingerprint(rows), tf.int64)
 
 
+def _local_size(name: str) -> int | None:
+    try:
+        return Path(name).stat().st_size
+    except (OSError, ValueError):
+        return None
+
+
 def _joined(pieces: Any, is_real: tf.Tensor, positions: tf.Tensor) -> Any:
     def flat(part: tf.Tensor) -> tf.Tensor:
         return tf.reshape(part, [-1, *part.shape[2:]])
@@ -63,11 +70,11 @@ class Stream:
             raise DataError("The source has no shards.")
         self._blocks = math.ceil(len(source.shards) / self._cycle)
 
-    @property
+    @functools.cached_property
     def order(self) -> str:
         """A position means the same only while this does. Moving the files does not change it."""
-        names = [PurePath(name).name for name in self.source.shards]
-        facts = json.dumps([names, self._cycle, self._buffer, self._seed])
+        files = [(Path(name).name, _local_size(name)) for name in self.source.shards]
+        facts = json.dumps([files, self._cycle, self._buffer, self._seed])
         return hashlib.sha256(facts.encode()).hexdigest()
 
     def shards_from(self, position: Position) -> Iterator[int]:

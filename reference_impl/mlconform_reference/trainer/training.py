@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from mlconform_reference.trainer import task_checks
 from mlconform_reference.trainer.damage import naming_damage, require_records
 from mlconform_reference.trainer.errors import ConfigError, NonFiniteError
 from mlconform_reference.trainer.optimizers import Optimizer
@@ -142,7 +143,7 @@ class Training:
         self, batch: Batch, seed: tf.Tensor
     ) -> tuple[list[tf.Tensor], Mapping[str, tf.Tensor]]:
         with tf.GradientTape() as tape:
-            outputs = self._task.forward(batch, True, seed)
+            outputs = task_checks.forward(self._task, batch, True, seed)
             loss = tf.reduce_sum(outputs.losses)
         gradients = tape.gradient(loss, list(self._weights.values()), unconnected_gradients="zero")
         targets = tf.reduce_sum(tf.cast(outputs.targets, tf.float32))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from mlconform.checking.signals import Exited, PackageAbsent, Raised, Signal
+from mlconform.checking.signals import Exited, PackageAbsent, Quit, Raised, Signal
 from mlconform.checking.traces import describe_exception, missing_package
 from mlconform.errors import ProtocolError
 
@@ -29,7 +29,8 @@ def call(
     except (Signal, ProtocolError):
         raise
     except SystemExit as error:
-        raise Exited(f"{name} called exit():\n{describe_exception(error)}") from error
+        ending = Quit if error.code else Exited
+        raise ending(f"{name} called exit():\n{describe_exception(error)}") from error
     except Exception as error:
         if package := missing_package(error):
             raise PackageAbsent(f"{name} needs the module {package!r}. Install it.") from error

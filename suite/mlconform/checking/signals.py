@@ -23,8 +23,14 @@ class Raised(Signal):
     outcome = Outcome.FAILED
 
 
+class Quit(Raised):
+    """The code under test exited with an error status. That is a way to refuse, too."""
+
+    outcome = Outcome.CRASHED
+
+
 class Exited(Signal):
-    """The code under test tried to end the process."""
+    """The code under test exited as if all was well."""
 
     outcome = Outcome.CRASHED
 

@@ -88,8 +88,8 @@ class KerasTrainer(TrainerAdapter):
         losses, evaluations = {}, {}
 
         def after_batch(batch: int, logs: Any) -> None:
-            if per_epoch == job.steps and job.accumulate == 1:
-                losses[batch + 1] = float(logs["loss"])
+            if per_epoch == job.steps and (batch + 1) % job.accumulate == 0:
+                losses[(batch + 1) // job.accumulate] = float(logs["loss"])
 
         def after_epoch(epoch: int, logs: Any) -> None:
             if "val_loss" in logs:

@@ -180,7 +180,7 @@ class LightningTrainer(TrainerAdapter):
         return {state["global_step"]: _weights(state["state_dict"]) for state in states}
 
     def best(self, job: Job, folder: Path) -> Arrays:
-        # A restart can leave an earlier best beside the one that `best_model_path` names.
+        # After a restart it may keep two. The later is the one that `best_model_path` names.
         saved = self.checkpoints(job, folder / "best")
         return saved[max(saved)]
 

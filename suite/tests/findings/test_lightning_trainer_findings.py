@@ -30,8 +30,9 @@ class Model(LightningModule):
         return torch.optim.SGD([self.weight], lr=1)
 
 
-def trainer(folder=None, every=1, **options):
+def trainer(folder=None, every=1, more=(), **options):
     savers = [ModelCheckpoint(folder, every_n_train_steps=every, save_last=True)] if folder else []
+    savers += more
     quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
     return Trainer(
         accelerator="cpu", callbacks=savers, enable_checkpointing=bool(folder), **quiet, **options
@@ -119,3 +120,13 @@ def test_trn_27_two_ranks_count_an_example_twice(tmp_path):
 def test_trn_28_a_nan_is_trained_on_and_saved(tmp_path):
     assert math.isnan(fit(tmp_path, [1.0, math.nan, 1.0], steps=3))
     assert last(tmp_path)["state_dict"]["weight"].isnan().all()
+
+
+def test_trn_41_a_worse_step_becomes_the_best_after_a_restart(tmp_path):
+    for steps in (1, 2):
+        # The weight falls with each step, so the first is the best.
+        best = ModelCheckpoint(tmp_path / "best", monitor="weight", mode="max")
+        fitter = trainer(tmp_path, more=[best], max_steps=steps, val_check_interval=1)
+        fitter.fit(Model(), DataLoader([1.0] * 4), DataLoader([1.0]), ckpt_path="last")
+
+    assert torch.load(best.best_model_path)["global_step"] == 2

@@ -1,6 +1,7 @@
 """TFRecords of `SequenceExample`s. Frames are chosen before they are decoded, and stay bytes."""
 
 import gzip
+import warnings
 import zlib
 
 import tensorflow as tf
@@ -25,7 +26,9 @@ def dequantize(frames: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
 def _compression(path: str) -> str:
     try:
         with tf.io.gfile.GFile(path, "rb") as file:
-            if file.read(len(_GZIP_MAGIC)) != _GZIP_MAGIC:
+            if not (start := file.read(len(_GZIP_MAGIC))):
+                warnings.warn(f"{path} is empty.", stacklevel=2)
+            if start != _GZIP_MAGIC:
                 return ""
             file.seek(0)
             # TensorFlow takes a file that is cut before its first byte for an empty one.

@@ -3,8 +3,7 @@
 import contextlib
 import math
 import tempfile
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Self, TypeVar
@@ -12,6 +11,7 @@ from typing import Self, TypeVar
 from mlconform.adapter import Part, require_methods
 from mlconform.checking.boundary import call
 from mlconform.checking.signals import Signal, Violation
+from mlconform.checking.waiting import in_thread
 from mlconform.contracts.pipeline import oracle
 from mlconform.contracts.pipeline.declared import declared_lanes
 from mlconform.contracts.pipeline.delivery import Item, assert_groups, groups_of
@@ -19,25 +19,10 @@ from mlconform.contracts.pipeline.protocol import Pipeline, PipelineAdapter, Rea
 from mlconform.contracts.pipeline.recipe import Batch, Gate, Recipe, Stage, Stream, Table
 from mlconform.errors import ProtocolError
 
-_Value = TypeVar("_Value")
 _Part = TypeVar("_Part", bound=Part)
 
 # Several times the longest epoch of any check.
 _MOST_ITEMS = 5000
-
-
-def in_thread(action: Callable[[], _Value]) -> Future[_Value]:
-    """A daemon, unlike an executor's threads, since the action may never return."""
-    future: Future[_Value] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(action())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 class Pipelines:

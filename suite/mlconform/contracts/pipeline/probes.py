@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,17 +10,9 @@ from typing import Any
 import numpy as np
 
 from mlconform.checking.compare import Array
+from mlconform.checking.waiting import wait_until
 from mlconform.contracts.pipeline.recipe import Map, Row
 from mlconform.contracts.pipeline.sources import Failure
-
-
-def wait_until(condition: Callable[[], object], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.002)
-    return True
 
 
 def _int64(*values: int) -> Row:

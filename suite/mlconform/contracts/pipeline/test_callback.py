@@ -2,10 +2,10 @@
 
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import Violation
+from mlconform.checking.waiting import wait_until
 from mlconform.contracts.pipeline.delivery import listed
 from mlconform.contracts.pipeline.gated import GATE, Gated
 from mlconform.contracts.pipeline.harness import Pipelines
-from mlconform.contracts.pipeline.probes import wait_until
 from mlconform.contracts.pipeline.recipe import Batch, Gate
 from mlconform.contracts.pipeline.sources import table
 

@@ -7,8 +7,9 @@ from mlconform.checking.compare import Array
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.examples import ForAll
 from mlconform.checking.signals import Raised, Violation
+from mlconform.checking.waiting import in_thread
 from mlconform.contracts.pipeline.gated import GATE, Gated
-from mlconform.contracts.pipeline.harness import Pipelines, in_thread
+from mlconform.contracts.pipeline.harness import Pipelines
 from mlconform.contracts.pipeline.machine import GateMachine
 from mlconform.contracts.pipeline.recipe import Batch, Filter, Shuffle
 from mlconform.contracts.pipeline.sources import table

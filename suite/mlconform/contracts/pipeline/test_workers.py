@@ -12,10 +12,11 @@ import psutil
 from mlconform.checking.boundary import call, refuses
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import Violation, require
+from mlconform.checking.waiting import wait_until
 from mlconform.contracts.pipeline.delivery import Item, assert_each_once, groups_of
 from mlconform.contracts.pipeline.harness import Built, Iteration, Pipelines
 from mlconform.contracts.pipeline.oracle import flat
-from mlconform.contracts.pipeline.probes import Mortal, Straggler, on_workers, wait_until
+from mlconform.contracts.pipeline.probes import Mortal, Straggler, on_workers
 from mlconform.contracts.pipeline.recipe import Batch, Column, Map, Stream
 from mlconform.contracts.pipeline.sources import Numbered, Watched, table
 from mlconform.errors import ProtocolError

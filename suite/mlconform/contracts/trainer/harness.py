@@ -118,3 +118,9 @@ class Trainer:
 
     def _trained(self, method: Callable[..., Trained], job: Job, *arguments: object) -> Trained:
         return answers.trained(call(method, copy.deepcopy(job), *arguments), job)
+
+
+def train_once(adapter: TrainerAdapter, job: Job, folder: Path) -> Trained:
+    """What a child process is asked to do."""
+    with Trainer(adapter) as trainer:
+        return trainer.train(job, folder)

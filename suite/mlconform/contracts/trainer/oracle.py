@@ -25,6 +25,8 @@ class Trajectory:
     weights: list[Arrays]
     """By the number of updates done, from 0."""
     losses: list[float]
+    last_batch_losses: list[float]
+    """Of each update's last micro-batch."""
     norms: list[float]
     """Of each update's gradient, before the clip."""
 
@@ -82,7 +84,7 @@ def train(job: Job, conventions: Conventions) -> Trajectory:
     weights = {name: widened(value) for name, value in job.weights.items()}
     penalised = ("kernel", "bias") if conventions.bias_penalised else ("kernel",)
     optimizer = _Optimizer(job)
-    trajectory = Trajectory([weights], [], [])
+    trajectory = Trajectory([weights], [], [], [])
     for update, (rows, factor) in zip(range(job.steps), windows(job, conventions), strict=False):
         slopes = gradient(weights, job.train, rows)
         slopes = {name: factor * slope for name, slope in slopes.items()}
@@ -91,6 +93,8 @@ def train(job: Job, conventions: Conventions) -> Trajectory:
         share = min(1.0, job.clip / norm) if job.clip else 1.0
         penalty = job.l2 / 2 * sum(np.square(weights[name]).sum() for name in penalised)
         trajectory.losses.append(loss(weights, job.train, rows) + penalty)
+        last_batch = rows[-job.batch_size :]
+        trajectory.last_batch_losses.append(loss(weights, job.train, last_batch) + penalty)
         trajectory.norms.append(norm)
         weights = {
             name: value - job.rate_at(update) * optimizer.step(name, share * slopes[name], update)

@@ -34,7 +34,7 @@ class Conventions:
     """Where sound trainers differ. The target is checked against what it declares here."""
 
     reported_loss: ReportedLoss = "last"
-    """That of the last update, the mean since the report before, or the mean of the whole run."""
+    """That of the last update or batch, the mean since the report before, or that of the run."""
     remainder: Remainder = "kept"
     """An epoch's last examples make a short batch, are left out, or start the next batch."""
     short_window: ShortWindow = "carried"

@@ -1,7 +1,8 @@
 """Find out from the result alone which checkpoint a run resumed from.
 
 The run is given other labels and other initial weights. Its result then differs for each step
-that it could have started at, and for weights of one step with the count of another.
+that it could have started at, and for weights of one step with the count of another. A checkpoint
+may hold batches that were read ahead, with the old labels. It then looks like one of a later step.
 """
 
 import dataclasses
@@ -35,21 +36,22 @@ def resumed_step(trainer: Trainer, job: Job, folder: Path, when: str) -> int:
     """`job` has full batches and plain SGD, and ran in the folder. 0 is a start from nothing."""
     flipped = labelled(job.train.inputs, 1 - job.train.labels)
     second = restarted(job, train=flipped, steps=job.steps + 2)
-    starts = [second.weights, *trainer.expect(job).weights[1:]]
+    unbroken = trainer.expect(dataclasses.replace(job, steps=second.steps)).weights
+    steps, starts = zip((0, second.weights), *enumerate(unbroken), strict=True)
     paths = [trainer.expect(dataclasses.replace(second, weights=at)).weights for at in starts]
 
     def same(one: Arrays, other: Arrays) -> bool:
         return is_close(got=one, expected=other, tolerance=oracle.tolerance(second))
 
-    sound = [path[second.steps - step] for step, path in enumerate(paths)]
+    sound = [path[second.steps - step] for step, path in zip(steps, paths, strict=True)]
     distinct = not any(itertools.starmap(same, itertools.combinations(sound, 2)))
     require(distinct, "each checkpoint leads to another result")
 
     got = trainer.train(second, folder).weights
-    for step, due in enumerate(sound):
+    for step, due in zip(steps, sound, strict=True):
         if same(got, due):
-            return step
-    for step, path in enumerate(paths):
+            return min(step, job.steps)
+    for step, path in zip(steps, paths, strict=True):
         for updates, due in enumerate(path):
             if same(got, due):
                 origin = f"the weights of step {step}" if step else "the initial weights"

@@ -7,8 +7,10 @@ change returns. So no timer and no race decides where a kill lands.
 import contextlib
 import ctypes
 import fcntl
+import itertools
 import os
 import select
+import shutil
 import signal
 import struct
 from collections.abc import Iterator
@@ -16,8 +18,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlconform.checking import boundary
-from mlconform.contracts.trainer.child import Child
+from mlconform.contracts.trainer.harness import Trainer, train_once
 from mlconform.contracts.trainer.job import Job
+from mlconform.plugin.isolation.child import Child
 
 _VERBS = {
     0x002: "wrote to",
@@ -42,7 +45,7 @@ class Change:
 def changes(child: Child, job: Job, folder: Path) -> Iterator[list[Change]]:
     """Start the job. While the caller has an item, the child stands still just after it."""
     with contextlib.closing(_Watch(folder, child.pid)) as watch:
-        child.start(job, folder)
+        child.start(train_once, job, folder)
         while watch.has_events(_POLL_SECONDS) or not child.has_ended() or watch.has_events(0):
             if not watch.has_events(0):
                 continue
@@ -54,6 +57,24 @@ def changes(child: Child, job: Job, folder: Path) -> Iterator[list[Change]]:
                 boundary.restart_clock()
             os.killpg(child.pid, signal.SIGCONT)
     os.killpg(child.pid, signal.SIGCONT)
+
+
+def every_moment(trainer: Trainer, target: str, job: Job, folder: Path) -> Iterator[Change]:
+    """Run the job. Then put the folder back to how a kill after each change would have left it."""
+    moments = []
+    with Child(target, "trainer") as child:
+        for made in changes(child, job, folder):
+            copy = shutil.copytree(folder, trainer.folder(), symlinks=True, dirs_exist_ok=True)
+            moments.append((made[-1], copy))
+        child.result()
+    for change, group in itertools.groupby(moments, key=lambda moment: moment[0]):
+        copies = [copy for _, copy in group]
+        # Of many writes to one file, the first, the middle and the last.
+        for index in sorted({0, len(copies) // 2, len(copies) - 1}):
+            # In the same place, because a checkpoint's index may hold absolute paths.
+            shutil.rmtree(folder)
+            shutil.copytree(copies[index], folder, symlinks=True)
+            yield change
 
 
 class _Watch:

@@ -9,15 +9,23 @@ from typing import Any
 import numpy as np
 
 from mlconform import Device
+from mlconform.checking.boundary import refuses
 from mlconform.checking.compare import assert_close, assert_identical
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import Violation, require
 from mlconform.contracts.trainer import oracle
 from mlconform.contracts.trainer.harness import Trainer
 from mlconform.contracts.trainer.job import Adam, Job, Sgd
-from mlconform.contracts.trainer.problems import SCHEDULE, full_batches, overfitting, probe
+from mlconform.contracts.trainer.problems import (
+    SCHEDULE,
+    examples,
+    full_batches,
+    overfitting,
+    probe,
+)
 from mlconform.contracts.trainer.protocol import Trained
 from mlconform.contracts.trainer.resuming import restarted, resumed_step
+from mlconform.contracts.trainer.stepping import every_moment
 
 
 def in_legs(trainer: Trainer, job: Job, stops: Sequence[int]) -> tuple[Trained, Path]:
@@ -94,25 +102,42 @@ def test_restores_the_optimiser(trainer: Trainer, device: Device, changes: dict[
     case("shuffle", needs=["shuffle"], stop=6, changes={"shuffle_buffer": 16}),
     case("shuffle-at-epoch-end", needs=["shuffle"], stop=4, changes={"shuffle_buffer": 16}),
     case("dropout", needs=["dropout"], stop=4, changes={"dropout": 0.3}),
+    case(
+        "accumulate", needs=["accumulate"], stop=2, changes={"accumulate": 2, "train": examples(24)}
+    ),
 )
 def test_a_split_run_equals_an_unbroken_one(
     trainer: Trainer, device: Device, stop: int, changes: dict[str, Any]
 ) -> None:
     job = probe(device, save_every=2, seed=3, **changes)
     split, _ = in_legs(trainer, job, [stop])
-    when = f"when resumed at {stop} with 4 batches to an epoch, against one run"
+    when = f"when resumed at {stop} with {len(job.train) // 4} batches to an epoch, against one run"
     trainer.assert_same_run(got=split, expected=job, when=when)
 
 
 @requirement("TRN-16", case("interval"))
-def test_saves_at_the_interval(trainer: Trainer, device: Device) -> None:
-    job = probe(device, steps=14, save_every=3)
-    saved = list(trainer.checkpoints(job, in_legs(trainer, job, [])[1]))
-    if max(after - before for before, after in itertools.pairwise([0, *saved, job.steps])) > 3:
-        raise Violation(f"checkpoints of 14 steps, saving every 3 and keeping all: got {saved}")
+def test_saves_at_the_interval(trainer: Trainer, device: Device, target: str) -> None:
+    saved: set[int] = set()
+    if trainer.has("rotation"):
+        job = probe(device, steps=14, save_every=3)
+        saved.update(trainer.checkpoints(job, in_legs(trainer, job, [])[1]))
+    else:
+        # Each checkpoint may replace the one before, so the folder is watched.
+        job, folder = probe(device, steps=4, save_every=3), trainer.folder()
+        for _ in every_moment(trainer, target, job, folder):
+            refuses(lambda: saved.update(trainer.checkpoints(job, folder)))
+            if saved & {1, 2, 3}:
+                break
+    steps = [0, *sorted(saved), job.steps]
+    if max(after - before for before, after in itertools.pairwise(steps)) > 3:
+        raise Violation(f"checkpoints of {job.steps} steps, saving every 3: got {sorted(saved)}")
 
 
-@requirement("TRN-16", case("rotation", stops=[]), case("rotation-after-resume", stops=[9]))
+@requirement(
+    "TRN-16",
+    case("rotation", needs=["rotation"], stops=[]),
+    case("rotation-after-resume", needs=["rotation"], stops=[9]),
+)
 def test_keeps_the_newest(trainer: Trainer, device: Device, stops: list[int]) -> None:
     # Which steps are saved is the framework's choice, so a run that keeps all tells.
     jobs = (probe(device, steps=15, save_every=3, keep=keep) for keep in (None, 2))
@@ -127,6 +152,7 @@ def test_keeps_the_newest(trainer: Trainer, device: Device, stops: list[int]) ->
     "TRN-41",
     case("one-run", stops=[]),
     case("resumed-after-the-best", stops=[5]),
+    case("resumed-at-the-best", stops=[3]),
     case("resumed-before-the-best", stops=[2]),
 )
 def test_keeps_the_best_and_the_newest(trainer: Trainer, device: Device, stops: list[int]) -> None:

@@ -44,7 +44,7 @@ def refusal(trainer: Trainer, device: Device, settings: Settings, place: str) ->
     try:
         attempt(settings, folder)
     except Raised as error:
-        if saves and trainer.checkpoints(job, folder):
+        if saves and any(step > 0 for step in trainer.checkpoints(job, folder)):
             raise Violation(f"{settings} in the {place} is refused only after training") from None
         return error
     raise Violation(f"{settings} in the {place} is accepted")

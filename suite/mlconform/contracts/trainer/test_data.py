@@ -9,10 +9,10 @@ from mlconform import Device
 from mlconform.checking.compare import Array, assert_close, assert_identical
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import Raised, Violation, require
-from mlconform.contracts.trainer.child import Child
-from mlconform.contracts.trainer.harness import Trainer
+from mlconform.contracts.trainer.harness import Trainer, train_once
 from mlconform.contracts.trainer.job import Job, Sgd
 from mlconform.contracts.trainer.problems import examples, one_hot, probe, uses
+from mlconform.plugin.isolation.child import Child
 
 BUFFER = 8
 
@@ -72,26 +72,33 @@ def test_treats_the_remainder_as_declared(trainer: Trainer, device: Device) -> N
 @requirement("TRN-09")
 def test_repeats_in_fresh_processes(trainer: Trainer, device: Device, target: str) -> None:
     job, how = as_random_as_it_gets(trainer, probe(device))
-    with Child(target, hash_seed=1) as one, Child(target, hash_seed=2) as other:
-        one.start(job, trainer.folder())
-        other.start(job, trainer.folder())
+    with (
+        Child(target, "trainer", hash_seed=1) as one,
+        Child(target, "trainer", hash_seed=2) as other,
+    ):
+        one.start(train_once, job, trainer.folder())
+        other.start(train_once, job, trainer.folder())
         first, second = one.result().weights, other.result().weights
     require(not np.array_equal(first["kernel"], job.weights["kernel"]), "the weights move")
     assert_identical(got=second, expected=first, when=f"in a second process with that seed{how}")
 
 
-@requirement("TRN-10", case("seed"))
-def test_the_order_changes_with_the_seed(trainer: Trainer, device: Device) -> None:
-    jobs = (one_hot(device, 64, shuffle_buffer=64, seed=seed) for seed in (1, 2))
+@requirement(
+    "TRN-10", case("seed", replicas=1), case("seed-replicas", needs=["replicas"], replicas=2)
+)
+def test_the_order_changes_with_the_seed(trainer: Trainer, device: Device, replicas: int) -> None:
+    jobs = (one_hot(device, 64, shuffle_buffer=64, seed=n, replicas=replicas) for n in (1, 2))
     one, other = (uses_after(trainer, job, 0.5) for job in jobs)
     require(one.any(), "examples are used")
     if np.array_equal(one, other):
         raise Violation("the first 32 of 64 shuffled examples are the same with the seeds 1 and 2")
 
 
-@requirement("TRN-10", case("epoch"))
-def test_the_order_changes_with_the_epoch(trainer: Trainer, device: Device) -> None:
-    job = one_hot(device, 64, shuffle_buffer=64, seed=1)
+@requirement(
+    "TRN-10", case("epoch", replicas=1), case("epoch-replicas", needs=["replicas"], replicas=2)
+)
+def test_the_order_changes_with_the_epoch(trainer: Trainer, device: Device, replicas: int) -> None:
+    job = one_hot(device, 64, shuffle_buffer=64, seed=1, replicas=replicas)
     half, whole, more = (uses_after(trainer, job, epochs) for epochs in (0.5, 1, 1.5))
     require(half.any(), "examples are used")
     if np.array_equal(half, more - whole):

@@ -102,6 +102,21 @@ def test_evaluates_without_dropout(trainer: Trainer, device: Device) -> None:
     assert_metrics(got=dropping, expected=picked(plain, ["loss"]), when=when)
 
 
+@requirement(
+    "TRN-23",
+    case("dropout-off-in-training", needs=["dropout"], saved=False),
+    case("dropout-off-in-a-checkpoint", needs=["dropout", "eval_from_checkpoint"], saved=True),
+)
+def test_validates_without_dropout(trainer: Trainer, device: Device, saved: bool) -> None:
+    interval: dict[str, int] = {"save_every" if saved else "evaluate_every": 2}
+    job, folder = probe(device, steps=2, dropout=0.5, **interval), trainer.folder()
+    trained = trainer.train(job, folder)
+
+    metrics = trainer.evaluate_checkpoint(job, folder) if saved else trained.evaluations.get(2, {})
+
+    assert_loss_of_all(metrics, job, trained.weights, "at step 2, against that without dropout")
+
+
 @requirement("TRN-23", case("dropout-back-on", needs=["dropout"]))
 def test_trains_with_dropout_after_evaluating(trainer: Trainer, device: Device) -> None:
     job = one_hot(device, 32, batch_size=8, steps=4, dropout=0.5, evaluate_every=1)

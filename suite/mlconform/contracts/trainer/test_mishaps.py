@@ -3,8 +3,7 @@
 import dataclasses
 import itertools
 import resource
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +12,14 @@ from mlconform import Device
 from mlconform.checking.boundary import refuses
 from mlconform.checking.compare import assert_close
 from mlconform.checking.declare import case, each, requirement
-from mlconform.checking.signals import Exited, NotApplicable, Raised, Violation, require
+from mlconform.checking.signals import NotApplicable, Raised, Violation, require
 from mlconform.contracts.trainer import oracle
-from mlconform.contracts.trainer.child import Child
 from mlconform.contracts.trainer.harness import Trainer
 from mlconform.contracts.trainer.job import Job
 from mlconform.contracts.trainer.problems import full_batches, labelled, probe
 from mlconform.contracts.trainer.resuming import LARGE_FILE, large, resumed_step
-from mlconform.contracts.trainer.stepping import Change, changes
+from mlconform.contracts.trainer.stepping import Change, changes, every_moment
+from mlconform.plugin.isolation.child import Child
 
 
 def saving_each_step(trainer: Trainer, device: Device, steps: int) -> Job:
@@ -39,28 +38,11 @@ def restart_after_kill(trainer: Trainer, job: Job, folder: Path, when: str) -> i
         raise Violation(f"{when}, it does not start again: {error}") from None
 
 
-def thinned(moments: Sequence[tuple[Change, Path]]) -> Iterator[tuple[Change, Path]]:
-    """Of many writes to one file, the first, the middle and the last."""
-    for _, group in itertools.groupby(moments, key=lambda moment: moment[0]):
-        run = list(group)
-        yield from (run[index] for index in sorted({0, len(run) // 2, len(run) - 1}))
-
-
 @requirement("TRN-17", case("every-moment"))
 def test_restarts_from_every_moment(trainer: Trainer, device: Device, target: str) -> None:
-    """A copy of the folder while the process is stopped is what a kill there would leave."""
     job, folder = saving_each_step(trainer, device, 2), trainer.folder()
-    moments = []
-    with Child(target) as child:
-        for made in changes(child, job, folder):
-            copy = shutil.copytree(folder, trainer.folder(), symlinks=True, dirs_exist_ok=True)
-            moments.append((made[-1], copy))
-        child.result()
     saved = 0
-    for change, copy in thinned(moments):
-        # In the same place, because a checkpoint's index may hold absolute paths.
-        shutil.rmtree(folder)
-        shutil.copytree(copy, folder, symlinks=True)
+    for change in every_moment(trainer, target, job, folder):
         when = f"after a kill just as it {change}"
         step = restart_after_kill(trainer, job, folder, when)
         if saved and not step:
@@ -90,7 +72,7 @@ def test_restarts_after_a_kill(
     is_moment: Callable[[Change, Mapping[Path, bytes]], bool],
 ) -> None:
     job, folder = saving_each_step(trainer, device, 3), trainer.folder()
-    with Child(target) as child:
+    with Child(target, "trainer") as child:
         trainer.train(dataclasses.replace(job, steps=2), folder)
         old = large_files(folder)
         made = itertools.chain.from_iterable(changes(child, job, folder))
@@ -170,17 +152,20 @@ def test_fails_without_its_folder(trainer: Trainer, device: Device) -> None:
         raise Violation("with a file in the place of its folder, the run ends without an error")
 
 
-@requirement("TRN-19", case("full"))
-def test_fails_when_the_disk_fills(trainer: Trainer, device: Device, target: str) -> None:
-    job, folder = large(device, steps=3, save_every=1), trainer.folder()
-    with Child(target) as child:
+# A save in the background may report its error only at the next save.
+@requirement("TRN-19", case("full", steps=3), case("full-at-the-last-save", steps=1))
+def test_fails_when_the_disk_fills(
+    trainer: Trainer, device: Device, target: str, steps: int
+) -> None:
+    job, folder = large(device, steps=steps, save_every=1), trainer.folder()
+    with Child(target, "trainer") as child:
         trainer.train(job)
         # Not before it touches the folder, so that the adapter's own files are written.
         for _ in changes(child, job, folder):
             resource.prlimit(child.pid, resource.RLIMIT_FSIZE, (LARGE_FILE, LARGE_FILE))
         try:
             child.result()
-        except (Raised, Exited):
+        except Raised:
             return
     try:
         is_saved = job.steps in trainer.checkpoints(job, folder)

@@ -2,6 +2,7 @@ import contextlib
 import copy
 import dataclasses
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -64,6 +65,12 @@ class RestartsTheData(Toy):
         return dataclasses.replace(saved, position=0)
 
 
+@fault("TRN-15", "accumulate")
+class SkipsOneBatchPerStep(Toy):
+    def restored(self, job, saved):
+        return dataclasses.replace(saved, position=saved.step // job.accumulate)
+
+
 @fault("TRN-15", "dropout")
 class SeedsAgain(Toy):
     def restored(self, job, saved):
@@ -74,6 +81,14 @@ class SeedsAgain(Toy):
 class SavesOnlyBetweenEpochs(Toy):
     def is_saved(self, job, state):
         return state.step % 4 == 0 or state.step == job.steps
+
+
+@fault("TRN-16", "interval")
+class KeepsOneAndSavesOnlyAtTheEnd(Toy):
+    capabilities = ("checkpoint",)
+
+    def is_saved(self, job, state):
+        return state.step == job.steps
 
 
 @fault("TRN-16", "rotation-after-resume")
@@ -149,6 +164,19 @@ class SwallowsAFailedSave(Toy):
             super().save(job, state, folder)
 
 
+@fault("TRN-19", "full-at-the-last-save")
+class LearnsOfAFailedSaveAtTheNext(Toy):
+    def train(self, job, folder):
+        self.pending = None
+        with ThreadPoolExecutor(1) as self.background:
+            return super().train(job, folder)
+
+    def save(self, job, state, folder):
+        if self.pending:
+            self.pending.result()
+        self.pending = self.background.submit(super().save, job, copy.deepcopy(state), folder)
+
+
 @fault("TRN-28")
 class NeverLooksForNan(Toy):
     def require_finite(self, *arrays):
@@ -181,3 +209,13 @@ class SavesOnlyImprovements(Toy):
 
     def is_saved(self, job, state):
         return self.has_improved if job.keep_best else super().is_saved(job, state)
+
+
+@fault("TRN-41", "resumed-at-the-best")
+class SavesBeforeItValidates(Toy):
+    def save_if_best(self, state, folder, loss):
+        self.score_before = state.best
+        super().save_if_best(state, folder, loss)
+
+    def save(self, job, state, folder):
+        super().save(job, dataclasses.replace(state, best=self.score_before), folder)

@@ -112,3 +112,11 @@ class DividesSafely(Toy):
 class RepeatsNothingForEver(Toy):
     def windows(self, job):
         return ([batch] for batch in self.batches(job) if batch is not None)
+
+
+@fault("TRN-10", "epoch-replicas", "seed-replicas")
+class NeverTellsTheDistributedSampler(Toy):
+    def order(self, job, epoch):
+        if job.replicas > 1:
+            job, epoch = dataclasses.replace(job, seed=0), 0
+        return super().order(job, epoch)

@@ -127,3 +127,19 @@ class CountsOnlyTheFirstReplica(Toy):
 class PadsToTheReplicas(Toy):
     def shares(self, job, batch):
         return super().shares(job, np.resize(batch, len(batch) + len(batch) % job.replicas))
+
+
+@fault("TRN-23", "dropout-off-in-training", "dropout-off-in-a-checkpoint")
+class SwitchesModeOnlyInEvaluate(Toy):
+    is_alone = False
+
+    def switch(self, state, training):
+        if self.is_alone:
+            super().switch(state, training)
+
+    def evaluate(self, job, times):
+        self.is_alone = True
+        try:
+            return super().evaluate(job, times)
+        finally:
+            self.is_alone = False

@@ -185,3 +185,9 @@ class CountsMaskedTargets(Toy):
     def part(self, job, state, examples, rows):
         part = super().part(job, state, examples, rows)
         return dataclasses.replace(part, targets=part.logits.size)
+
+
+@fault("TRN-04", "accumulate")
+class LogsTheLossThatItDivided(Toy):
+    def update(self, job, state, window):
+        return super().update(job, state, window) / job.accumulate

@@ -1,4 +1,4 @@
-"""One call of `train` in a fresh process, which the check may stop or kill."""
+"""One call on an adapter in a fresh process, which the check may stop or kill."""
 
 import contextlib
 import os
@@ -7,15 +7,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
-from typing import Self, cast
+from typing import Any, Self
 
 from mlconform.checking import boundary
-from mlconform.checking.signals import Exited, Signal
-from mlconform.contracts.trainer.harness import Trainer
-from mlconform.contracts.trainer.job import Job
-from mlconform.contracts.trainer.protocol import Trained, TrainerAdapter
+from mlconform.checking.signals import Exited, Quit, Signal
 from mlconform.errors import ProtocolError, UsageError
 from mlconform.loading import IMPORT_SECONDS, load_adapters
 
@@ -26,11 +23,11 @@ _LAST_OUTPUT = 2000
 class Child:
     """It leads a process group. Imports start at once, so that two children overlap theirs."""
 
-    def __init__(self, target: str, *, hash_seed: int = 1) -> None:
+    def __init__(self, target: str, component: str, *, hash_seed: int = 1) -> None:
         self._connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
         paths = os.pathsep.join(map(os.path.abspath, sys.path))
-        code = f"from {__name__} import serve; serve({theirs.fileno()}, {target!r})"
+        code = f"from {__name__} import serve; serve({theirs.fileno()}, {target!r}, {component!r})"
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", code],
@@ -51,26 +48,27 @@ class Child:
         self._connection.close()
         self._output.close()
 
-    def start(self, job: Job, folder: Path) -> None:
+    def start(self, function: Callable[..., object], *arguments: object) -> None:
+        """Have it call `function(adapter, *arguments)`."""
         deadline = time.monotonic() + IMPORT_SECONDS
         while not self.has_ended(_POLL_SECONDS):
             if time.monotonic() < deadline:
                 boundary.restart_clock()
         try:
             self._receive()
-        except Exited as error:
+        except (Exited, Quit) as error:
             raise ProtocolError(f"The target does not load in a fresh process. {error}") from None
-        self._connection.send((job, folder))
+        self._connection.send((function, arguments))
 
     def has_ended(self, seconds: float = 0) -> bool:
         """Whether it has answered or died. Its own children may hold the pipe open."""
         exited = os.WEXITED | os.WNOHANG | os.WNOWAIT
         return self._connection.poll(seconds) or bool(os.waitid(os.P_PID, self.pid, exited))
 
-    def result(self) -> Trained:
+    def result(self) -> Any:
         while not self.has_ended(_POLL_SECONDS):
             pass
-        return cast(Trained, self._receive())
+        return self._receive()
 
     def kill(self) -> None:
         if self._process.returncode is None:
@@ -89,22 +87,22 @@ class Child:
         self.kill()
         self._output.seek(0)
         output = self._output.read().decode(errors="replace")[-_LAST_OUTPUT:]
-        raise Exited(f"The process ended with status {self._process.returncode}:\n{output}")
+        ending = Quit if self._process.returncode else Exited
+        raise ending(f"The process ended with status {self._process.returncode}:\n{output}")
 
 
-def serve(descriptor: int, target: str) -> None:
+def serve(descriptor: int, target: str, component: str) -> None:
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     try:
-        adapter = cast(TrainerAdapter, load_adapters(target, ["trainer"])["trainer"])
+        adapter = load_adapters(target, [component])[component]
     except UsageError as error:
         connection.send(ProtocolError(f"In a fresh process: {error}"))
         return
     connection.send(None)
-    job, folder = connection.recv()
-    with Trainer(adapter) as trainer:
-        try:
-            answer: object = trainer.train(job, folder)
-        except (Signal, ProtocolError) as error:
-            answer = error
+    function, arguments = connection.recv()
+    try:
+        answer = function(adapter, *arguments)
+    except (Signal, ProtocolError) as error:
+        answer = error
     connection.send(answer)

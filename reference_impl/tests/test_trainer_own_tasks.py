@@ -1,0 +1,90 @@
+"""A user's own experiment, with and without mistakes."""
+
+import enum
+from pathlib import Path
+
+import pytest
+
+from mlconform_reference import trainer
+from mlconform_reference.trainer import ConfigError, DataError, NonFiniteError
+from trainer_runs import tf
+
+
+class Points(trainer.Source):
+    shards = ("points",)
+
+    def read(self, shard):
+        return tf.data.Dataset.from_tensor_slices(tf.linspace(-1.0, 1.0, 8))
+
+    def decode(self, records, keys):
+        return {"x": records}
+
+
+class Line(trainer.Task):
+    def __init__(self, slope=None, **outputs):
+        self.variables = {"slope": tf.Variable(1.0) if slope is None else slope}
+        self.outputs = outputs
+
+    def source(self, split):
+        return Points()
+
+    def forward(self, batch, training, seed):
+        errors = tf.square(self.variables["slope"] * batch["x"])
+        outputs = {"losses": errors, "targets": tf.ones_like(errors)}
+        return trainer.Outputs(**outputs | {k: make(errors) for k, make in self.outputs.items()})
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "message"),
+    [
+        (lambda: Line(tf.constant(1.0)), ConfigError, r"\['slope'\] is a EagerTensor"),
+        (lambda: Line(tf.Variable(1)), ConfigError, r"\['slope'\] is int32"),
+        (lambda: Line(losses=tf.reduce_mean), ConfigError, r"losses the shape \(\), and not"),
+        (lambda: Line(targets=tf.zeros_like), DataError, "have no target"),
+        (lambda: Line(ranking=lambda x: (x[:, None] * float("nan"),) * 2), NonFiniteError, "score"),
+    ],
+)
+def test_a_mistake_in_a_task_is_named(tmp_path, build, error, message):
+    class Own(trainer.Experiment):
+        def build_task(self):
+            return build()
+
+    config = trainer.load_config(Own, [], "trainer.train_steps=1")
+    with pytest.raises(error, match=message):
+        trainer.run_experiment(config, "train_and_eval", tmp_path)
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class RichTask(trainer.TaskConfig):
+    sizes: tuple[int, ...] = (1, 2)
+    vocabulary: Path = Path("words")
+    colour: Colour = Colour.RED
+
+
+class Rich(trainer.Experiment):
+    task: RichTask = RichTask()
+
+    def build_task(self):
+        return Line()
+
+
+def test_tuples_paths_and_enums_go_through_files(tmp_path):
+    override = "task.sizes=[3],task.vocabulary=a/b,task.colour=blue,trainer.train_steps=1"
+    config = trainer.load_config(Rich, [], override)
+
+    trainer.run_experiment(config, "train", tmp_path)
+
+    assert config.task == RichTask(sizes=(3,), vocabulary=Path("a/b"), colour=Colour.BLUE)
+    assert trainer.load_config(Rich, tmp_path / "params.yaml") == config
+
+
+def test_a_setting_without_a_default_is_named():
+    class Needy(Rich):
+        width: int
+
+    with pytest.raises(ConfigError, match="Needy needs a valid default for width"):
+        trainer.load_config(Needy)
