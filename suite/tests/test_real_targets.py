@@ -27,14 +27,10 @@ def test_its_failures_are_the_known_ones(project, target):
 
     assert run.status == 0, run.stdout + run.stderr
     assert not run.having("not_run")
-    # A run accepts an entry without a case while any one case fails; here all must.
+    # A run accepts an entry without a case while any one case fails; here all that apply must.
     for entry in read_known_failures(path):
-        for case in run.result(entry.requirement)["cases"]:
-            assert entry.case not in (None, case["name"]) or case["outcome"] in (
-                "failed",
-                "crashed",
-                "hung",
-            )
+        cases = run.result(entry.requirement)["cases"]
+        assert "passed" not in {c["outcome"] for c in cases if entry.case in (None, c["name"])}
 
 
 def test_each_failure_has_a_reproduction_that_stands_alone(target):
