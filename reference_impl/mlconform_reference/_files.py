@@ -1,5 +1,6 @@
-"""Write a file so that it is either complete or not there."""
+"""Write a file so that it is either complete or not there, in a folder with one writer."""
 
+import fcntl
 import os
 import uuid
 from collections.abc import Iterator
@@ -25,6 +26,23 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+@contextmanager
+def lock_folder(folder: Path) -> Iterator[None]:
+    """Make it if need be, and raise BlockingIOError if another process has it.
+
+    The kernel drops the lock when the process ends, so a kill leaves none behind.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass  # Some network file systems have no locks.
+        yield
 
 
 def remove_partial_files(folder: Path, pattern: str) -> None:

@@ -1,3 +1,15 @@
-from mlconform_fixtures.plugin import damaged_video_records, learnable_video_records, video_records
+from mlconform_fixtures.plugin import (
+    c_sources,
+    damaged_video_records,
+    dummy_corpus,
+    learnable_video_records,
+    video_records,
+)
 
-__all__ = ["damaged_video_records", "learnable_video_records", "video_records"]
+__all__ = [
+    "c_sources",
+    "damaged_video_records",
+    "dummy_corpus",
+    "learnable_video_records",
+    "video_records",
+]

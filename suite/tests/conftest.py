@@ -18,6 +18,11 @@ ROOT = TESTS.parents[1]
 SOURCE_ROOTS = [ROOT / "suite", ROOT / "fixtures", ROOT / "reference_impl", TESTS]
 
 
+def pytest_collection_modifyitems(items):
+    """The longest test starts first, or one core would wait for it at the end."""
+    items.sort(key=lambda item: item.name != "test_its_failures_are_the_known_ones[mlgo]")
+
+
 @dataclass
 class Run:
     status: int
@@ -73,7 +78,7 @@ class Project:
 
     def finish(self, process):
         try:
-            stdout, stderr = process.communicate(timeout=900)
+            stdout, stderr = process.communicate(timeout=2400)
         finally:
             process.kill()
         return Run(process.returncode, stdout, stderr, take_report(self.folder / "report.json"))

@@ -170,7 +170,9 @@ def test_the_pipeline_runs_without_any_framework(project):
     project.write("hidden/sitecustomize.py", hide)
     project.environment["PYTHONPATH"] += f":{project.folder / 'hidden'}"
 
-    assert_refused(project.run(), "needs torch", "leave it out with: --component pipeline")
+    assert_refused(
+        project.run(), "needs torch", "out with: --component collector --component pipeline"
+    )
     assert project.run("--component=pipeline", "--requirement=PIPE-17").status == 0
 
 

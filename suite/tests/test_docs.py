@@ -45,6 +45,7 @@ def test_the_example_adapter(project, component):
 @pytest.mark.parametrize(
     ("component", "position", "result"),
     [
+        ("collector", 0, "stats.json"),
         ("ema", 0, "ema.pt"),
         ("ema", 1, "run/epoch_3.pt"),
         ("pipeline", 0, "position.json"),
@@ -88,7 +89,12 @@ def test_every_option_and_capability_is_described():
 
 @pytest.mark.parametrize(
     ("target", "component"),
-    [(name, c) for name, parts in shipped_targets().items() for c in parts if name != "reference"],
+    [
+        (name, c)
+        for name, parts in shipped_targets().items()
+        for c in parts
+        if not name.startswith("reference")
+    ],
 )
 def test_the_table_of_findings(target, component):
     entries = read_known_failures(ROOT / "suite/tests/known_failures" / f"{target}.toml")
@@ -105,7 +111,7 @@ def test_the_table_of_findings(target, component):
     version, *cells = (cell.strip() for cell in row.split("|"))
 
     assert cells == ["not_conformant" if musts else "conformant", musts, shoulds]
-    assert f"=={version}" in text_of("tox.ini")
+    assert f"=={version}".replace("==Python", "base_python =") in text_of("tox.ini")
 
 
 @pytest.mark.parametrize(

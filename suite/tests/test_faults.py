@@ -21,10 +21,22 @@ def test_every_case_has_a_fault(requirement):
     assert caught == cases
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
+@pytest.mark.parametrize("fault", [f for f in FAULTS if f.hangs], ids=lambda fault: fault.name)
+def test_fault_hangs(project, fault):
+    target = f"{fault.adapter.__module__}:{fault.adapter.__name__}"
+    chosen = " or ".join(f"{fault.requirement}-{case}-" for case in fault.cases)
+
+    run = project.pytest_contracts(target, "--mlconform-timeout=5", f"-k={chosen}")
+
+    cases = run.result(fault.requirement)["cases"]
+    assert {case["name"] for case in cases if case["outcome"] == "hung"} == fault.cases
+
+
+@pytest.mark.parametrize("fault", [f for f in FAULTS if not f.hangs], ids=lambda fault: fault.name)
 def test_fault_is_caught(check, fault):
     # In this process the time limit only sets how long a stall is waited for.
-    options = ["strict", "timeout=40", f"requirement={fault.requirement}"]
+    seconds = 16 if fault.adapter.component == "collector" else 40
+    options = ["strict", f"timeout={seconds}", f"requirement={fault.requirement}"]
     run = check(fault.adapter, *(f"--mlconform-{option}" for option in options))
 
     cases = [case for result in run.report["results"] for case in result["cases"]]

@@ -10,7 +10,8 @@ from mlconform.loading import shipped_targets
 from mlconform.report.known_failures import read_known_failures
 
 TESTS = Path(__file__).parent
-pytestmark = pytest.mark.parametrize("target", sorted(shipped_targets().keys() - {"reference"}))
+OTHERS = sorted(name for name in shipped_targets() if not name.startswith("reference"))
+pytestmark = pytest.mark.parametrize("target", OTHERS)
 
 
 def known_failures_file(target):
@@ -20,10 +21,9 @@ def known_failures_file(target):
 def test_its_failures_are_the_known_ones(project, target):
     path = known_failures_file(target)
 
-    # Half the default, which halves the wait at each of MindSpore's stalls.
-    run = project.run(
-        target, "--strict", "--device=cpu", "--timeout=60", f"--known-failures={path}"
-    )
+    # Below the default, which shortens the wait at each of MindSpore's stalls and MLGO's hangs.
+    timeout = f"--timeout={40 if target == 'mlgo' else 60}"
+    run = project.run(target, "--strict", "--device=cpu", timeout, f"--known-failures={path}")
 
     assert run.status == 0, run.stdout + run.stderr
     assert not run.having("not_run")

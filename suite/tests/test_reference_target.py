@@ -5,9 +5,12 @@ import pytest
 from mlconform.spec import specs
 
 
-@pytest.mark.parametrize("component", specs())
-def test_the_reference_passes_every_requirement(project, component):
-    run = project.run("--strict", f"--component={component}")
+@pytest.mark.parametrize(
+    ("target", "component"),
+    [*(("reference", name) for name in specs()), ("reference-dask", "collector")],
+)
+def test_the_reference_passes_every_requirement(project, target, component):
+    run = project.run(target, "--strict", f"--component={component}")
 
     assert run.status == 0, run.stdout
     assert run.having("passed") == set(specs()[component].requirements)

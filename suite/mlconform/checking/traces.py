@@ -33,11 +33,15 @@ def describe_exception(error: BaseException) -> str:
 
 def describe_stack(dump: str) -> str:
     """Filter what `faulthandler` wrote: a block per thread, innermost frame first, main last."""
-    threads = []
+    stacks: dict[tuple[str, ...], str] = {}
     for block in dump.partition("Extension modules")[0].strip().split("\n\n"):
         frames = ((line, re.match(r'\s+File "(.*)", line', line)) for line in block.splitlines())
         lines = [line for line, frame in frames if not (frame and _is_ours(frame[1]))]
-        threads.append("\n".join(lines[: 1 + _MOST_STACK_FRAMES]))
+        # Once each, or a pool's idle threads would crowd out the one that is stuck.
+        stack = (block.partition(" ")[0], *lines[1:])
+        stacks.pop(stack, None)
+        stacks[stack] = "\n".join(lines[: 1 + _MOST_STACK_FRAMES])
+    threads = list(stacks.values())
     # The thread that crashed is "current", wherever it stands.
     last = len(threads) - _MOST_THREADS
     return "\n".join(t for i, t in enumerate(threads) if i >= last or t.startswith("Current"))

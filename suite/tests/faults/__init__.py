@@ -15,20 +15,22 @@ class Fault:
     name: str
     adapter: type
     raises: str | None
+    hangs: bool
 
 
 _planted = []
 
 
-def plant(requirement, cases, name, adapters, raises=None):
+def plant(requirement, cases, name, adapters, raises=None, *, hangs=False):
     """Each adapter must fail all of `cases`, or without any, every case of the requirement.
 
-    An exception does not count as that failure, unless its text contains `raises`.
+    An exception does not count as that failure, unless its text contains `raises`. With
+    `hangs`, the cases must hang instead, and another process must be able to import the adapter.
     """
     cases = frozenset(cases or (case.name for case in cases_of(find_requirement(requirement))))
     for variant, adapter in adapters.items():
         label = "-".join(filter(None, [requirement, name, variant]))
-        _planted.append(Fault(requirement, cases, label, adapter, raises))
+        _planted.append(Fault(requirement, cases, label, adapter, raises, hangs))
 
 
 def all_faults():

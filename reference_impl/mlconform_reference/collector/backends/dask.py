@@ -1,0 +1,186 @@
+"""Workers on the machines of a Dask cluster. It needs the extra `dask`."""
+
+import contextlib
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from distributed import Client, Future
+
+from mlconform_reference.collector.backends import dask_host
+from mlconform_reference.collector.backends.interface import KILLED, NOT_STARTED, Answer, Backend
+from mlconform_reference.collector.errors import CollectorError
+
+# How long a cluster may take to have a worker, and a worker to confirm that it has stopped.
+_JOIN_SECONDS = 60
+_STOP_SECONDS = 2
+
+
+@dataclass
+class _Site:
+    """A Dask worker. If it is lost, so is what it holds, and Dask then ends its tasks."""
+
+    address: str
+    threads: int
+    function: Future[Any]
+    """Its key is the lease on our processes there."""
+    shared: Future[Any] | None = None
+
+
+class DaskBackend(Backend):
+    """Runs a job on each thread of the cluster. Workers that join serve from the next round."""
+
+    def __init__(self, scheduler: str | Client) -> None:
+        """Give a scheduler's address, or a client, which then stays open."""
+        self._scheduler = scheduler
+        self._function: bytes | None = None
+        self._sites: dict[str, _Site] = {}
+        self._number = 0
+        self._queue: deque[tuple[int, object]] = deque()
+        self._running: dict[Future[Any], tuple[int, _Site]] = {}
+        self._ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+
+    def open(self, function: bytes) -> None:
+        if self._function is not None:
+            raise CollectorError("This back end has been used. Give each collector its own.")
+        self._function = function
+        self._client = _connect(self._scheduler)
+        try:
+            self._find_sites()
+            self._client.gather(
+                [
+                    self._at(site, dask_host.Order(str(site.function.key), 0).warm_up)
+                    for site in self._sites.values()
+                    for _ in range(site.threads)
+                ]
+            )
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, shared: bytes, tasks: Sequence[object], timeout: float) -> None:
+        self._number += 1
+        self._shared, self._timeout = shared, timeout
+        self._find_sites()
+        self._queue.extend(enumerate(tasks))
+        for thread in range(max(site.threads for site in self._sites.values())):
+            for site in [site for site in self._sites.values() if thread < site.threads]:
+                self._feed(site)
+
+    def wait(self, seconds: float) -> list[Answer]:
+        if not self._running:
+            lost = [Answer(at, "failed", "Every Dask worker was lost.") for at, _ in self._queue]
+            self._queue.clear()
+            return lost
+        try:
+            future = self._ended.get(timeout=min(seconds, threading.TIMEOUT_MAX))
+        except queue.Empty:
+            return []
+        if future not in self._running:  # of a round that has ended
+            return []
+        position, site = self._running.pop(future)
+        try:
+            if future.status == "finished":
+                self._feed(site)
+            answer: Answer = future.result(timeout=_STOP_SECONDS)
+        except Exception as error:
+            self._sites.pop(site.address, None)
+            message = f"The Dask worker {site.address} failed or was lost: {error!r}"
+            return [Answer(position, "failed", message)]
+        return [answer._replace(position=position)]
+
+    def cancel(self) -> list[Answer]:
+        answers = [Answer(position, "not_started", NOT_STARTED) for position, _ in self._queue]
+        self._queue.clear()
+        if self._running:
+            self._tell(self._number)
+        until = time.monotonic() + _STOP_SECONDS
+        while self._running and (left := until - time.monotonic()) > 0:
+            answers += self.wait(left)
+        answers += [Answer(position, "killed", KILLED) for position, _ in self._running.values()]
+        for future in self._running:
+            future.release()
+        self._running.clear()
+        for site in self._sites.values():
+            site.shared = None
+        return answers
+
+    def close(self) -> None:
+        if self._function:
+            self._function = b""
+            self._tell(None)
+            for site in self._sites.values():
+                site.function.release()
+            self._sites.clear()
+            if self._client is not self._scheduler:
+                self._client.close()
+
+    def _find_sites(self) -> None:
+        try:
+            if not (threads := self._client.nthreads()):
+                self._client.wait_for_workers(1, timeout=_JOIN_SECONDS)
+                threads = self._client.nthreads()
+        except Exception as error:
+            raise CollectorError(f"The Dask cluster has no worker to offer: {error}") from error
+        known, self._sites = self._sites, {}
+        for address, count in threads.items():
+            if address in known:
+                self._sites[address] = known[address]
+            elif self._function and (function := self._send(self._function, address)):
+                self._sites[address] = _Site(address, count, function)
+        if not self._sites:
+            raise CollectorError("None of the Dask cluster's workers can be reached.")
+
+    def _send(self, data: bytes, address: str) -> Future[Any] | None:
+        try:
+            sent: Future[Any] = self._client.scatter(
+                data, workers=[address], hash=False, direct=False, timeout=_STOP_SECONDS
+            )
+        except Exception:
+            self._sites.pop(address, None)
+            return None
+        return sent
+
+    def _feed(self, site: _Site) -> None:
+        """Dask gets no queue, so that it starts nothing after the round has ended."""
+        if not self._queue or site.address not in self._sites:
+            return
+        site.shared = site.shared or self._send(self._shared, site.address)
+        if site.shared:
+            position, task = self._queue.popleft()
+            order = dask_host.Order(str(site.function.key), self._number, task, self._timeout)
+            future = self._at(site, order.run, site.shared)
+            self._running[future] = position, site
+            future.add_done_callback(self._ended.put)
+
+    def _at(
+        self, site: _Site, function: Callable[..., Any], *arguments: Future[Any]
+    ) -> Future[Any]:
+        future: Future[Any] = self._client.submit(
+            function, site.function, *arguments, workers=[site.address], pure=False
+        )
+        return future
+
+    def _tell(self, number: int | None) -> None:
+        """A worker that does not hear this ends its job at the timeout, or with the lease."""
+        leases = [str(site.function.key) for site in self._sites.values()]
+        with contextlib.suppress(Exception):
+            self._client.run(
+                dask_host.stop, leases, number, on_error="ignore", callback_timeout=_STOP_SECONDS
+            )
+
+
+def _connect(scheduler: str | Client) -> Client:
+    if isinstance(scheduler, Client):
+        return scheduler
+    if not scheduler:
+        # Dask would start a cluster of its own.
+        raise ValueError(f"scheduler is {scheduler!r}. Give an address or a Client.")
+    try:
+        return Client(scheduler, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise CollectorError(f"Cannot reach the Dask scheduler {scheduler}: {error}") from None

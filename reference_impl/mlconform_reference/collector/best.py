@@ -1,0 +1,42 @@
+"""The cheapest actions seen so far."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+from mlconform_reference.collector import stored
+
+_KIND = "best trajectories"
+
+
+class Best(NamedTuple):
+    cost: float
+    actions: tuple[int | float, ...]
+
+
+class BestTrajectories(dict[str, dict[str, Best]]):
+    """By module, and then by key. On a tie the earlier one stays."""
+
+    def offer(self, module: str, key: str, candidate: Best) -> None:
+        stored.as_cost(candidate.cost)
+        entries = self.setdefault(module, {})
+        if key not in entries or candidate.cost < entries[key].cost:
+            entries[key] = candidate
+
+    def merge(self, other: Mapping[str, Mapping[str, Best]]) -> None:
+        for module, entries in other.items():
+            for key, candidate in entries.items():
+                self.offer(module, key, candidate)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        stored.save(path, _KIND, self)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        return cls(stored.load(path, _KIND, _entry))
+
+
+def _entry(fields: Mapping[str, Any]) -> Best:
+    if not all(isinstance(action, int | float) for action in fields["actions"]):
+        raise ValueError("an action is not a number")
+    return Best(stored.as_cost(fields["cost"]), tuple(fields["actions"]))

@@ -1,0 +1,145 @@
+"""The round: sample, run, stop in time, and take in what succeeded."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import cloudpickle
+
+from mlconform_reference.collector import arguments
+from mlconform_reference.collector.backends.interface import Answer, Backend
+from mlconform_reference.collector.backends.local import LocalBackend
+from mlconform_reference.collector.best import Best, BestTrajectories
+from mlconform_reference.collector.corpus import Corpus
+from mlconform_reference.collector.early_exit import EarlyExit
+from mlconform_reference.collector.errors import CollectorError
+from mlconform_reference.collector.job import Job, Result, Scorer, Task
+from mlconform_reference.collector.prefetch import Prefetcher
+from mlconform_reference.collector.rounds import Failure, NoSuccess, Round, build_monitor
+from mlconform_reference.collector.sampling import Sampler, stratified
+from mlconform_reference.collector.stats import RewardStats
+
+Progress = Callable[[int, int], object]
+
+
+class Collector:
+    """Its workers are ready when it has been made. It closes its back end."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        job: Job,
+        *,
+        round_size: int | None = None,
+        backend: Backend | None = None,
+        parser: Callable[[list[bytes]], Any] = list,
+        sampler: Sampler = stratified,
+        seed: int | None = None,
+        early_exit: EarlyExit | None = None,
+        job_timeout: float | None = 60.0,
+        decay: float = 0.8,
+        stats: RewardStats | None = None,
+        best: BestTrajectories | None = None,
+    ) -> None:
+        size = len(corpus.modules)
+        if round_size is not None:
+            size = min(size, arguments.count("round_size", round_size))
+        for name, function in (("job", job), ("parser", parser), ("sampler", sampler)):
+            if not callable(function):
+                raise TypeError(f"{name} is {function!r}. Give a function.")
+        self.stats = RewardStats() if stats is None else stats
+        self.best = BestTrajectories() if best is None else best
+        self._parser = parser
+        self._early_exit = early_exit or EarlyExit(thresholds=())
+        self._job_timeout = arguments.seconds("job_timeout", job_timeout)
+        self._in_use = threading.Lock()
+        self._closed = False
+        scorer = _pack("job", Scorer(job, arguments.share("decay", decay)))
+        self._prefetcher = Prefetcher(corpus, sampler, size, seed)
+        self._backend = backend or LocalBackend()
+        self._backend.open(scorer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def collect(self, policy: Any, *, progress: Progress | None = None) -> Round[Any]:
+        """Run a round. If this raises, `stats` and `best` are as they were.
+
+        `policy` is anything that can be pickled. With None, the heuristic acts.
+        `progress` is told how many jobs have ended, and of how many.
+        """
+        if self._closed:
+            raise CollectorError("The collector is closed.")
+        if not self._in_use.acquire(blocking=False):
+            raise CollectorError("The collector is in a round already. It runs one at a time.")
+        try:
+            return self._collect(policy, progress)
+        finally:
+            self._in_use.release()
+
+    def close(self) -> None:
+        """End the workers, and all that they started."""
+        if not self._closed:
+            self._closed = True
+            self._backend.close()
+
+    def _collect(self, policy: Any, progress: Progress | None) -> Round[Any]:
+        started = time.monotonic()
+        packed = _pack("policy", policy)
+        tasks, failures = [], []
+        for name, seed, loaded in self._prefetcher.take(self._early_exit.deadline or float("inf")):
+            if isinstance(loaded, Exception):
+                failures.append(Failure(name, "failed", str(loaded)))
+            else:
+                tasks.append(Task(loaded, None, self.stats.get(name), seed))
+        results: list[Result] = []
+        successes = 0
+        for position, mishap, value in self._run(packed, tasks, started, progress):
+            if mishap:
+                failures.append(Failure(tasks[position].module.name, mishap, value))
+            else:
+                successes += 1
+                results += value
+        if not successes:
+            raise NoSuccess(failures)
+        data = self._parser([each.example for each in results if each.example is not None])
+        for result in results:
+            self.stats.setdefault(result.module, {})[result.key] = result.stat
+            # The heuristic may give a cost without its actions, which nobody could replay.
+            if policy is not None or result.actions:
+                self.best.offer(result.module, result.key, Best(result.cost, result.actions))
+        monitor = build_monitor(successes, results, failures)
+        return Round(data, tuple(results), tuple(failures), monitor)
+
+    def _run(
+        self, policy: bytes, tasks: Sequence[Task], started: float, progress: Progress | None
+    ) -> list[Answer]:
+        """In the order of the tasks, whichever ended first."""
+        answers: list[Answer] = []
+        successes = 0
+        try:
+            self._backend.submit(policy, tasks, self._job_timeout)
+            while len(answers) < len(tasks):
+                left = started + self._early_exit.due(successes, len(tasks)) - time.monotonic()
+                if left <= 0:
+                    break
+                news = self._backend.wait(left)
+                answers += news
+                successes += sum(not answer.mishap for answer in news)
+                if progress:
+                    progress(len(answers), len(tasks))
+        finally:
+            answers += self._backend.cancel()
+        return sorted(answers, key=lambda answer: answer.position)
+
+
+def _pack(name: str, value: object) -> bytes:
+    try:
+        packed: bytes = cloudpickle.dumps(value)
+    except Exception as error:
+        raise CollectorError(f"The {name} cannot be pickled for the workers: {error}") from error
+    return packed

@@ -1,0 +1,102 @@
+"""From C and C++ sources to a corpus of bitcode that no inliner has seen."""
+
+import json
+import os
+import shlex
+import subprocess
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from mlconform_reference._files import atomic_write
+from mlconform_reference.collector.children import child_error, run_child
+from mlconform_reference.collector.corpus import DESCRIPTION, read_description
+from mlconform_reference.collector.errors import CollectorError
+from mlconform_reference.collector.inlining.toolchain import Toolchain
+from mlconform_reference.collector.rounds import Failure
+
+_SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
+
+
+def build_corpus(
+    folder: str | os.PathLike[str],
+    sources: Iterable[str | os.PathLike[str]],
+    toolchain: Toolchain,
+    *,
+    flags: Sequence[str] = (),
+    progress: Callable[[int, int], object] | None = None,
+) -> list[Failure]:
+    """Add source files, and those under source folders. Return those that did not compile."""
+    folder = Path(folder)
+    files, names, failures = _by_name(sources), _names_so_far(folder), []
+
+    def add(name: str) -> Failure | None:
+        try:
+            _add(files[name], folder / name, toolchain, flags)
+        except (CollectorError, OSError) as error:
+            return Failure(name, "failed", str(error))
+        return None
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for done, (name, failure) in enumerate(zip(files, pool.map(add, files), strict=True), 1):
+            if failure:
+                failures.append(failure)
+            else:
+                names.add(name)
+            if progress:
+                progress(done, len(files))
+    if len(failures) < len(files):
+        with atomic_write(folder / DESCRIPTION) as file:
+            file.write(
+                json.dumps({"modules": sorted(names), "has_thinlto": False}, indent=1).encode()
+            )
+    return failures
+
+
+def _by_name(sources: Iterable[str | os.PathLike[str]]) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for source in (Path(each).absolute() for each in sources):
+        if source.is_dir():
+            root, found = source, [p for p in sorted(source.rglob("*")) if p.suffix in _SUFFIXES]
+        else:
+            root, found = source.parent, [source] * source.exists()
+        if not found:
+            raise CollectorError(f"There is no C or C++ source at {source}.")
+        for path in found:
+            name = str(path.relative_to(root))
+            if not (other := files.setdefault(name, path)).samefile(path):
+                raise CollectorError(
+                    f"{other} and {path} would both be the module {name}. Give a folder above both."
+                )
+    return files
+
+
+def _names_so_far(folder: Path) -> set[str]:
+    if not (folder / DESCRIPTION).exists():
+        return set()
+    description = read_description(folder / DESCRIPTION)
+    if description.get("has_thinlto") or description.keys() - {"modules", "has_thinlto"}:
+        raise CollectorError(f"{folder} holds a corpus of another kind. Build into a new folder.")
+    return set(description["modules"])
+
+
+def _add(source: Path, stem: Path, toolchain: Toolchain, flags: Sequence[str]) -> None:
+    clang = [toolchain.clang, "-Oz", *flags, "-c"]
+    bitcode = run_child(
+        [*clang, "-Xclang", "-disable-llvm-passes", "-emit-llvm", source, "-o", "-"]
+    )
+    arguments = _backend_arguments(clang)
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    for suffix, content in ((".cmd", os.fsencode("\0".join(arguments))), (".bc", bitcode)):
+        with atomic_write(Path(f"{stem}{suffix}")) as file:
+            file.write(content)
+
+
+def _backend_arguments(clang: Sequence[str]) -> list[str]:
+    """What the driver would pass on for bitcode, up to the output and the input."""
+    command = [*clang, "-###", "-Qunused-arguments", "-x", "ir", "-", "-o", "module.o"]
+    said = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).stderr
+    for line in os.fsdecode(said).splitlines():
+        if '"-cc1"' in line and "-o" in (words := shlex.split(line)):
+            return words[1 : words.index("-o")]
+    raise child_error(clang[0], "did not say how it would compile bitcode", said)

@@ -1,0 +1,35 @@
+"""What each module costs under the heuristic, and lately under the policy."""
+
+import os
+from typing import NamedTuple, Self
+
+from mlconform_reference.collector import stored
+
+_KIND = "reward stats"
+# Keeps a score finite when the baseline is 0.
+_DELTA = 0.01
+
+
+def score(cost: float, baseline: float) -> float:
+    """The share of the baseline that was saved."""
+    return 1 - (cost + _DELTA) / (baseline + _DELTA)
+
+
+class Stat(NamedTuple):
+    default: float
+    average: float
+
+    def after(self, cost: float, decay: float) -> "Stat":
+        return Stat(self.default, decay * self.average + (1 - decay) * cost)
+
+
+class RewardStats(dict[str, dict[str, Stat]]):
+    """By module, and then by key."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        stored.save(path, _KIND, self)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        cost = stored.as_cost
+        return cls(stored.load(path, _KIND, lambda f: Stat(cost(f["default"]), cost(f["average"]))))

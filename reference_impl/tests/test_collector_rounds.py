@@ -1,0 +1,275 @@
+"""What the contract does not see of a round: formats, errors, and the parts on their own."""
+
+import json
+import math
+import sys
+import threading
+from random import Random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from collector_jobs import eventually, idle, obey
+from mlconform_fixtures.corpora import make_modules, write_corpus
+from mlconform_reference.collector import (
+    Best,
+    BestTrajectories,
+    Collector,
+    CollectorError,
+    Corpus,
+    CorpusExhausted,
+    EarlyExit,
+    LocalBackend,
+    Module,
+    NoSuccess,
+    RewardStats,
+    Stat,
+    Trajectory,
+    WithoutReplacement,
+    parse_example,
+    stratified,
+    write_tfrecords,
+)
+
+
+def collector(folder, **options):
+    return Collector(Corpus(folder), obey, backend=LocalBackend(1), **options)
+
+
+def test_tensorflow_reads_the_examples_that_no_worker_needed_it_for(dummy_corpus, tmp_path):
+    from trainer_runs import tf
+
+    def policy(task):
+        assert "tensorflow" not in sys.modules
+        features = {
+            "grid": np.arange(8).reshape(2, 2, 2),
+            "mixed": [1, 0.5],
+            "text": ["é", b"\xff"],
+        }
+        return Trajectory(80, np.array([True, False]), features)
+
+    def parser(examples):
+        write_tfrecords(tmp_path / "round", examples)
+        return list(tf.data.TFRecordDataset(str(tmp_path / "round")).as_numpy_iterator())
+
+    with collector(dummy_corpus, round_size=3, parser=parser) as opened:
+        collected = opened.collect(policy)
+
+    step = tf.io.FixedLenSequenceFeature
+    kinds = {
+        "grid": step([2, 2], tf.int64),
+        "mixed": step([], tf.float32),
+        "text": step([], tf.string),
+    }
+    kinds |= {"action": step([], tf.int64), "reward": step([], tf.float32)}
+    name = {"module": tf.io.FixedLenFeature([], tf.string)}
+    context, steps = tf.io.parse_single_sequence_example(collected.data[2], name, kinds)
+    assert context["module"].numpy().decode() == collected.results[2].module
+    assert {name: value.numpy().tolist() for name, value in steps.items()} == {
+        "grid": np.arange(8).reshape(2, 2, 2).tolist(),
+        "mixed": [1, 0.5],
+        "text": ["é".encode(), b"\xff"],
+        "action": [1, 0],
+        "reward": pytest.approx([0.19998] * 2, abs=1e-6),
+    }
+    assert parse_example(collected.data[2])[1]["grid"] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_the_monitor_has_mlgos_percentiles(dummy_corpus):
+    with collector(dummy_corpus) as opened:
+        collected = opened.collect(lambda task: Trajectory(len(task.module.bitcode), [1]))
+
+    rewards = [result.reward for result in collected.results]
+    figures = collected.monitor["reward_distribution"]
+    assert figures.pop("mean") == pytest.approx(np.mean(rewards))
+    assert {"p_0.1", "p_50", "p_99.9"} < figures.keys()
+    assert figures == {p: np.percentile(rewards, float(p[2:]), method="lower") for p in figures}
+
+
+def test_the_next_round_is_loaded_while_this_one_runs(dummy_corpus):
+    loaded = []
+
+    class Watched(Corpus):
+        def load(self, name):
+            loaded.append(name)
+            return super().load(name)
+
+    with Collector(Watched(dummy_corpus), obey, round_size=4, backend=LocalBackend(1)) as opened:
+        opened.collect(idle, progress=lambda *_: eventually(lambda: len(loaded) == 8))
+
+        assert [result.module for result in opened.collect(idle).results] == loaded[4:8]
+
+
+def test_a_seed_repeats_the_jobs_seeds(dummy_corpus):
+    def seeds(seed):
+        with collector(dummy_corpus, seed=seed) as opened:
+            return [r.cost for r in opened.collect(lambda task: Trajectory(task.seed)).results]
+
+    first = seeds(0)
+
+    assert len(set(first)) == 20
+    assert seeds(0) == first != seeds(1)
+
+
+def test_a_new_pass_follows_an_exhausted_one(dummy_corpus):
+    with collector(dummy_corpus, round_size=8, sampler=WithoutReplacement()) as opened:
+        first = [result.module for _ in range(2) for result in opened.collect(idle).results]
+        with pytest.raises(CorpusExhausted):
+            opened.collect(idle)
+
+        assert len(set(first)) == 16
+        assert len(opened.collect(idle).results) == 8
+
+
+@settings(derandomize=True, deadline=None, max_examples=50, database=None)
+@given(st.integers(1, 200), st.integers(1, 200))
+def test_the_slices_cover_the_corpus(size, count):
+    count, slices = min(size, count), []
+
+    class Recording(Random):
+        def randrange(self, start, stop):
+            slices.append(range(start, stop))
+            return start
+
+    sample = stratified([Module(str(n), n) for n in range(size)], count, Recording())
+
+    assert len(set(sample)) == count
+    assert [place for each in slices for place in each] == list(range(size))
+
+
+@pytest.mark.parametrize(("succeeded", "due"), [(0, 10), (79, 10), (80, 5), (89, 5), (90, 0)])
+def test_mlgos_thresholds_are_the_default(succeeded, due):
+    assert EarlyExit(deadline=10).due(succeeded, 100) == due
+
+
+def test_stats_and_best_go_on_from_their_files(dummy_corpus, tmp_path):
+    with collector(dummy_corpus) as first:
+        first.collect(idle)
+    first.stats.save(tmp_path / "stats")
+    first.best.save(tmp_path / "best")
+
+    stats, best = RewardStats.load(tmp_path / "stats"), BestTrajectories.load(tmp_path / "best")
+    with collector(dummy_corpus, stats=stats, best=best) as second:
+        second.collect(lambda task: Trajectory(90, [0]))
+
+    assert stats["module-00003"] == {"main": pytest.approx(Stat(100, 94.8))}
+    assert best["module-00003"] == {"main": Best(80, (1,))}
+
+
+def test_files_of_format_1_open(tmp_path):
+    entry = '{"format": 1, "kind": "%s", "modules": {"a": {"k": %s}}}'
+    (tmp_path / "stats").write_text(entry % ("reward stats", '{"default": 3, "average": 2.5}'))
+    (tmp_path / "best").write_text(entry % ("best trajectories", '{"cost": 2, "actions": [1, 0]}'))
+
+    assert RewardStats.load(tmp_path / "stats") == {"a": {"k": Stat(3, 2.5)}}
+    assert BestTrajectories.load(tmp_path / "best") == {"a": {"k": Best(2, (1, 0))}}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "is damaged"),
+        ('{"format": 2}', "has format 2"),
+        ('{"format": 1, "kind": "best trajectories"}', "holds best trajectories"),
+        ('{"format": 1, "kind": "reward stats", "modules": {"a": {"k": {"default": NaN}}}}', "nan"),
+    ],
+)
+def test_a_bad_file_of_stats_is_named(tmp_path, text, message):
+    (tmp_path / "stats.json").write_text(text)
+
+    with pytest.raises(CollectorError, match=rf"stats\.json .*{message}"):
+        RewardStats.load(tmp_path / "stats.json")
+
+
+def test_a_failed_save_keeps_the_old_file(tmp_path):
+    def records():
+        yield b"new"
+        raise OSError(28, "No space left on device")
+
+    write_tfrecords(tmp_path / "round", [b"old"])
+    before = (tmp_path / "round").read_bytes()
+
+    with pytest.raises(CollectorError, match="No space left"):
+        write_tfrecords(tmp_path / "round", records())
+
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+@pytest.mark.parametrize(
+    ("description", "message"),
+    [
+        (None, "Cannot read"),
+        ("{", "not valid JSON"),
+        ("[]", "must be an object"),
+        ('{"modules": "a"}', "list of names"),
+        ('{"modules": []}', "lists no module"),
+        ('{"modules": ["a", "a"]}', "'a' twice"),
+        ('{"modules": ["a"], "has_thinlto": "no"}', "true or false"),
+        ('{"modules": ["a"], "global_command_override": ["<UNSPECIFIED>"]}', "filled in"),
+    ],
+)
+def test_a_bad_description_is_named(tmp_path, description, message):
+    if description:
+        (tmp_path / "corpus_description.json").write_text(description)
+
+    with pytest.raises(CollectorError, match=message) as caught:
+        Corpus(tmp_path)
+
+    assert "corpus_description.json" in str(caught.value)
+
+
+def test_thinlto_and_an_override_are_read(tmp_path):
+    write_corpus(tmp_path, {"deep/a.b": b"code"})
+    (tmp_path / "deep/a.b.thinlto.bc").write_bytes(b"index")
+    description = {"modules": ["deep/a.b"], "has_thinlto": True, "global_command_override": ["-c"]}
+    (tmp_path / "corpus_description.json").write_text(json.dumps(description))
+
+    assert Corpus(tmp_path).load("deep/a.b") == ("deep/a.b", b"code", ("-c",), b"index")
+
+
+@pytest.mark.parametrize(
+    ("trajectory", "message"),
+    [
+        (Trajectory(-1), "not a finite number of 0 or more"),
+        (Trajectory("1"), "not a finite number"),
+        (Trajectory(1, [math.nan]), "one finite number"),
+        (Trajectory(1, [[1, 2]]), "one finite number"),
+        (Trajectory(1, [1], {"x": [1, 2]}), "'x' has 2 steps, for 1 actions"),
+        (Trajectory(1, [1], {"reward": [1]}), "the collector's to write"),
+        (Trajectory(1, [1], {"x": [None]}), "'x' holds NoneType"),
+        ("nonsense", "must return a dict from str to Trajectory"),
+    ],
+)
+def test_a_bad_answer_fails_its_module_alone(tmp_path, trajectory, message):
+    with collector(write_corpus(tmp_path, make_modules(2))) as opened:
+        collected = opened.collect(lambda task: task.module.name == "module-00001" and trajectory)
+
+    (failure,) = collected.failures
+    assert (failure.module, failure.kind) == ("module-00001", "failed")
+    assert message in failure.message
+    assert list(opened.stats) == list(opened.best) == ["module-00000"]
+
+
+def test_a_round_that_raises_changes_nothing(dummy_corpus):
+    def parser(examples):
+        raise ValueError("the parser")
+
+    with collector(dummy_corpus, parser=parser) as opened:
+        with pytest.raises(NoSuccess, match=r"20 jobs succeeded.\nmodule-\d+: ZeroDivisionError"):
+            opened.collect(lambda task: 1 / 0)
+        with pytest.raises(CollectorError, match="policy cannot be pickled"):
+            opened.collect(threading.Lock())
+        with pytest.raises(ValueError, match="the parser"):
+            opened.collect(idle)
+
+    assert opened.stats == opened.best == {}
+
+
+def test_a_sampler_that_repeats_a_module_is_refused(dummy_corpus):
+    with (
+        collector(dummy_corpus, sampler=lambda modules, count, random: modules[:1] * 2) as opened,
+        pytest.raises(CollectorError, match="none twice"),
+    ):
+        opened.collect(idle)

@@ -1,0 +1,206 @@
+"""The checks' side of the boundary: open collectors, run rounds, and clean up after them."""
+
+import contextlib
+import itertools
+import math
+import pickle
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import wait
+from pathlib import Path
+from typing import Any, Self
+
+from mlconform.adapter import require_methods
+from mlconform.checking.boundary import arrange, call, restart_clock
+from mlconform.checking.signals import Raised, Violation
+from mlconform.checking.waiting import in_thread, wait_until
+from mlconform.contracts.collector import delivery
+from mlconform.contracts.collector.delivery import Collected, Delivery
+from mlconform.contracts.collector.job import DEFAULT_COST, Plan, Script, item_bytes, job
+from mlconform.contracts.collector.log import Log, Process, living
+from mlconform.contracts.collector.protocol import (
+    Best,
+    Collector,
+    CollectorAdapter,
+    Config,
+    Corpus,
+    Stat,
+)
+from mlconform.errors import ProtocolError
+from mlconform.loading import IMPORT_SECONDS
+from mlconform_fixtures.corpora import write_corpus
+
+Items = Mapping[str, Mapping[str, float]]
+"""The heuristic's cost, by item and key."""
+
+
+def numbered(count: int, **defaults: float) -> Items:
+    return {f"item-{number:03}": defaults or {"main": DEFAULT_COST} for number in range(count)}
+
+
+@contextlib.contextmanager
+def while_workers_import() -> Iterator[None]:
+    """Each worker may import the framework, which the time limit is not meant to count."""
+    done, until = threading.Event(), time.monotonic() + IMPORT_SECONDS
+
+    def keep_the_clock() -> None:
+        while not done.wait(0.5) and time.monotonic() < until:
+            restart_clock()
+
+    keeper = in_thread(keep_the_clock)
+    try:
+        yield
+    finally:
+        done.set()
+        keeper.result()
+
+
+@contextlib.contextmanager
+def releasing(log: Log, seconds: float | None) -> Iterator[None]:
+    """Let the held jobs go after `seconds`, so that a call that waits for them fails, not hangs."""
+    timer = threading.Timer(threading.TIMEOUT_MAX if seconds is None else seconds, log.release)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+
+
+class Collectors:
+    """Each check opens its own, so that no verdict depends on the checks before it."""
+
+    def __init__(
+        self, adapter: CollectorAdapter, time_limit: float, parent: Path | None = None
+    ) -> None:
+        self.adapter = adapter
+        self.time_limit = time_limit
+        self.patience = time_limit / 8
+        """Seconds for what takes milliseconds, where a faulty target makes the check sit it out."""
+        self.soon = max(math.ceil(time_limit / 60), 2)
+        """A deadline or a timeout that a sound target sits out too."""
+        self.pause = adapter.conventions.grace + 0.5
+        """Long enough for the target to act, if it is going to."""
+        self.overdue = adapter.conventions.grace + self.patience
+        """How late the target may be on a busy machine."""
+        self._cleanup = contextlib.ExitStack()
+        folder = tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True)
+        self.root = Path(self._cleanup.enter_context(folder))
+        self.round_numbers = itertools.count(1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def has(self, capability: str) -> bool:
+        return capability in self.adapter.capabilities
+
+    def if_capable(self, capability: str, value: float) -> float | None:
+        return value if self.has(capability) else None
+
+    def folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.root))
+
+    def open(self, items: int | Items, **settings: Any) -> "Opened":
+        items = numbered(items) if isinstance(items, int) else items
+        # Of different sizes, by which a sampler may sort them.
+        modules = {name: item_bytes(name, items[name], at) for at, name in enumerate(items)}
+        corpus = Corpus(write_corpus(self.folder(), modules), tuple(items))
+        settings = {"workers": 2, "round_size": len(items)} | settings
+        config = Config(**settings)
+        with while_workers_import():
+            collector = call(self.adapter.open, job, corpus, config)
+        if not isinstance(collector, Collector):
+            raise ProtocolError(f"open() returned {collector!r:.80}. Return a Collector.")
+        opened = Opened(self, collector, corpus, config)
+        self._cleanup.callback(opened.discard)
+        require_methods(collector, self.adapter.capabilities)
+        return opened
+
+    def survivors(self, processes: Iterable[Process]) -> list[Process]:
+        """Those that are still there when they have had their time to end."""
+        processes = list(processes)
+        call(wait_until, lambda: not living(processes), self.overdue)
+        return living(processes)
+
+
+class Opened:
+    def __init__(
+        self, harness: Collectors, collector: Collector, corpus: Corpus, config: Config
+    ) -> None:
+        self.collector = collector
+        self.corpus = corpus
+        self.config = config
+        self.logs: list[Log] = []
+        self._harness = harness
+        self._is_closed = False
+
+    def attempt(
+        self,
+        *first: Script,
+        rest: Script = (),
+        ballast: bytes = b"",
+        release_after: float | None = None,
+    ) -> Collected:
+        """A round, in which `first` are the scripts of the jobs that start first. It may raise."""
+        log, number = Log(self._harness.folder()), next(self._harness.round_numbers)
+        self.logs.append(log)
+        policy = pickle.dumps(Plan(log, number, first, rest, ballast))
+        native, error, started = None, None, time.monotonic()
+        with releasing(log, release_after):
+            try:
+                native = call(self.collector.collect, policy)
+            except Raised as raised:
+                error = raised
+        seconds, was_released = time.monotonic() - started, log.gate.exists()
+        given = Delivery([], [], None) if error else self.read(native)
+        size = min(self.config.round_size, len(self.corpus.names))
+        return Collected(number, size, log, seconds, was_released, error, native, *given)
+
+    def collect(self, *first: Script, **plan: Any) -> Collected:
+        """A round that has no reason to raise."""
+        collected = self.attempt(*first, **plan)
+        if collected.error:
+            raise collected.error
+        return collected
+
+    def read(self, native: object) -> Delivery:
+        given = arrange(self.collector.read, native)
+        return delivery.copied(given, has_monitor=self._harness.has("monitor"))
+
+    def until(self, is_good: Callable[[Collected], object], rest: Script = ()) -> Collected:
+        """Repeat a round, since a short deadline may pass while new workers are starting."""
+        until = time.monotonic() + self._harness.overdue
+        while not is_good(last := self.attempt(rest=rest)) and time.monotonic() < until:
+            time.sleep(0.1)
+        return last
+
+    def assert_works(self, when: str) -> None:
+        if not (last := self.until(lambda collected: collected.is_whole)).is_whole:
+            raise Violation(f"with healthy jobs {when}, {last}")
+
+    def stats(self) -> dict[str, dict[str, Stat]]:
+        return delivery.copied_stats(call(self.collector.stats))
+
+    def best(self) -> dict[str, dict[str, Best]]:
+        return delivery.copied_best(call(self.collector.best))
+
+    def close(self) -> None:
+        self._is_closed = True
+        call(self.collector.close)
+
+    def discard(self) -> None:
+        """Leave nothing behind, and judge nothing: closing has requirements of its own."""
+        for log in self.logs:
+            log.release()
+        if not self._is_closed:
+            self._is_closed = True
+            wait([in_thread(self.collector.close)], self._harness.overdue)
+            restart_clock()
+        for worker in {worker for log in self.logs for worker in log.workers()}:
+            worker.kill()

@@ -1,0 +1,25 @@
+"""The one call that must work before any check can mean something. It judges no value."""
+
+import os
+
+from mlconform.adapter import Device
+from mlconform.contracts.collector.declared import check_declarations
+from mlconform.contracts.collector.harness import Collectors
+from mlconform.contracts.collector.protocol import CollectorAdapter
+from mlconform.errors import ProtocolError
+
+
+def smoke(adapter: CollectorAdapter, device: Device) -> None:
+    check_declarations(adapter)
+    # No job waits here, so the time limit only bounds the clean-up.
+    with Collectors(adapter, time_limit=60) as collectors:
+        starts = collectors.open(2, workers=1).collect().log.events("start")
+    if not starts:
+        raise ProtocolError(
+            "collect() ran no job that the suite could see. Have a worker on this machine call "
+            "job(item, policy) with the policy's bytes."
+        )
+    if collectors.has("processes") and starts[0].process.id == os.getpid():
+        raise ProtocolError("It declares 'processes', but a job ran in the caller's process.")
+    if collectors.has("children") and not starts[0].facts["has_run"]:
+        raise ProtocolError("It declares 'children', but the job was not given `run`.")
