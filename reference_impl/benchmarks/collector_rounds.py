@@ -6,6 +6,7 @@ The reference also samples, reads files, scores and serialises. The two pools on
 
 import argparse
 import contextlib
+import pickle
 import random
 import statistics
 import tempfile
@@ -13,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 
+import cloudpickle
 from compiler_opt.distributed import buffered_scheduler, worker
 from compiler_opt.distributed.local.local_worker_manager import LocalWorkerPoolManager
 
@@ -57,6 +59,19 @@ def reference(items: list[bytes], workers: int) -> Iterator[RunRound]:
 
 
 @contextlib.contextmanager
+def back_end(items: list[bytes], workers: int) -> Iterator[RunRound]:
+    def run() -> None:
+        backend.submit(pickle.dumps(None), items, timeout=60)
+        left = len(items)
+        while left:
+            left -= len(backend.wait(60))
+
+    with contextlib.closing(LocalBackend(workers)) as backend:
+        backend.open(cloudpickle.dumps(lambda policy, item: work(item)))
+        yield run
+
+
+@contextlib.contextmanager
 def mlgo(items: list[bytes], workers: int) -> Iterator[RunRound]:
     schedule = buffered_scheduler.schedule_on_worker_pool
     with LocalWorkerPoolManager(Worker, workers) as pool:
@@ -71,7 +86,12 @@ def process_pool(items: list[bytes], workers: int) -> Iterator[RunRound]:
 
 
 # The pool that forks comes first, so that its workers hold no other contender's sockets.
-CONTENDERS = {"ProcessPoolExecutor": process_pool, "MLGO's pool": mlgo, "reference": reference}
+CONTENDERS = {
+    "ProcessPoolExecutor": process_pool,
+    "MLGO's pool": mlgo,
+    "reference": reference,
+    "its back end alone": back_end,
+}
 
 
 def measure(durations: Durations, workers: int, rounds: int) -> dict[str, list[float]]:
@@ -94,7 +114,7 @@ def measure(durations: Durations, workers: int, rounds: int) -> dict[str, list[f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     flags = parser.parse_args()
     for title, durations in WORKLOADS.items():
         ideal = max(*durations, sum(durations) / flags.workers)

@@ -1,7 +1,10 @@
 """The manual says what the product does."""
 
 import json
+import os
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -68,6 +71,20 @@ def test_the_reference_trainers_command(project):
 
     assert run.status == 0, run.stderr
     assert json.loads(run.stdout)["gap"] > 0.9
+
+
+def test_the_reference_collectors_commands(project):
+    if not shutil.which("clang-19") and not os.environ.get("MLCONFORM_REQUIRE_CLANG"):
+        pytest.skip("It needs clang: apt-get install clang-19 llvm-19")
+    page = "docs/reference-collector.md"
+
+    for command in blocks(page, "sh")[0].splitlines():
+        run = project.python(*shlex.split(command)[1:])
+        assert run.status == 0, run.stderr
+
+    # The sizes depend on the processor.
+    assert run.stdout.splitlines()[0] == blocks(page, "text")[0].splitlines()[0]
+    assert (project.folder / "out/round-00001.tfrecord").stat().st_size
 
 
 def test_the_example_known_failures(project):

@@ -14,7 +14,7 @@ from mlconform_reference.collector.best import Best, BestTrajectories
 from mlconform_reference.collector.corpus import Corpus
 from mlconform_reference.collector.early_exit import EarlyExit
 from mlconform_reference.collector.errors import CollectorError
-from mlconform_reference.collector.job import Job, Result, Scorer, Task
+from mlconform_reference.collector.job import Job, Packed, Result, Scorer, pack_task, unpack_result
 from mlconform_reference.collector.prefetch import Prefetcher
 from mlconform_reference.collector.rounds import Failure, NoSuccess, Round, build_monitor
 from mlconform_reference.collector.sampling import Sampler, stratified
@@ -90,20 +90,21 @@ class Collector:
     def _collect(self, policy: Any, progress: Progress | None) -> Round[Any]:
         started = time.monotonic()
         packed = _pack("policy", policy)
-        tasks, failures = [], []
+        names, tasks, failures = [], [], []
         for name, seed, loaded in self._prefetcher.take(self._early_exit.deadline or float("inf")):
             if isinstance(loaded, Exception):
                 failures.append(Failure(name, "failed", str(loaded)))
             else:
-                tasks.append(Task(loaded, None, self.stats.get(name), seed))
+                names.append(name)
+                tasks.append(pack_task(loaded, self.stats.get(name, {}), seed))
         results: list[Result] = []
         successes = 0
         for position, mishap, value in self._run(packed, tasks, started, progress):
             if mishap:
-                failures.append(Failure(tasks[position].module.name, mishap, value))
+                failures.append(Failure(names[position], mishap, value))
             else:
                 successes += 1
-                results += value
+                results += [unpack_result(names[position], each) for each in value]
         if not successes:
             raise NoSuccess(failures)
         data = self._parser([each.example for each in results if each.example is not None])
@@ -116,7 +117,7 @@ class Collector:
         return Round(data, tuple(results), tuple(failures), monitor)
 
     def _run(
-        self, policy: bytes, tasks: Sequence[Task], started: float, progress: Progress | None
+        self, policy: bytes, tasks: Sequence[Packed], started: float, progress: Progress | None
     ) -> list[Answer]:
         """In the order of the tasks, whichever ended first."""
         answers: list[Answer] = []

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ class Corpus:
         description = read_description(self.folder / DESCRIPTION)
         self._has_thinlto = description.get("has_thinlto", False)
         self._override = tuple(description.get("global_command_override", ()))
+        self._arguments_read: dict[str, tuple[str, ...]] = {}
         names = [name for name in description["modules"] if keep is None or keep(name)]
         if not names:
             which = "that `keep` accepts" if description["modules"] else "at all"
@@ -51,13 +53,16 @@ class Corpus:
         return LoadedModule(name, bitcode, self._override or self._arguments(name), index)
 
     def _arguments(self, name: str) -> tuple[str, ...]:
+        if known := self._arguments_read.get(name):
+            return known
         arguments = os.fsdecode(self._read(name, ".cmd")).rstrip("\0").split("\0")
         if arguments[0] != "-cc1":
             raise CollectorError(
                 f"{self.folder}/{name}.cmd does not start with -cc1. It must hold the arguments "
                 "of clang's front end, with a NUL between them."
             )
-        return tuple(arguments)
+        # Interned, since most words are the same in every module.
+        return self._arguments_read.setdefault(name, tuple(map(sys.intern, arguments)))
 
     def _read(self, name: str, suffix: str) -> bytes:
         path = f"{self.folder}/{name}{suffix}"

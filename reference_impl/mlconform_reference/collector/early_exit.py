@@ -25,7 +25,9 @@ class EarlyExit:
 
     def due(self, succeeded: int, total: int) -> float:
         """The seconds after its start at which a round with so many successes ends."""
-        # Divided, since 0.28 * 25 is a little more than 7.
-        met = (passed for needed, passed in self.thresholds if succeeded / total >= needed)
-        share = min(met, default=1.0)
+        share = 1.0
+        for needed, passed in self.thresholds:
+            # Divided, since 0.28 * 25 is a little more than 7.
+            if succeeded / total >= needed:
+                share = min(share, passed)
         return share and share * (self.deadline or math.inf)

@@ -51,6 +51,19 @@ class Result(NamedTuple):
     """The serialised `SequenceExample`, if there was a step."""
 
 
+Packed = tuple[Any, ...]
+"""A task or a result on its way. Plain tuples pickle in a fifth of the time of named ones."""
+
+
+def pack_task(module: LoadedModule, stats: Mapping[str, Stat], seed: int) -> Packed:
+    return tuple(module), [(key, *stat) for key, stat in stats.items()], seed
+
+
+def unpack_result(module: str, packed: Packed) -> Result:
+    key, cost, reward, default, average, actions, example = packed
+    return Result(module, key, cost, reward, Stat(default, average), actions, example)
+
+
 @dataclass(frozen=True)
 class Scorer:
     """What a back end runs. Scoring and serialising here keeps the parent's work per job small."""
@@ -58,20 +71,24 @@ class Scorer:
     job: Job
     decay: float
 
-    def __call__(self, policy: Any, task: Task) -> list[Result]:
-        trajectories = self._run(task, policy)
-        stats = dict(task.stats or {})
+    def __call__(self, policy: Any, task: Packed) -> list[Packed]:
+        fields, entries, seed = task
+        module = LoadedModule(*fields)
+        stats = {key: Stat(default, average) for key, default, average in entries}
+        trajectories = self._run(Task(module, policy, dict(stats) or None, seed))
         if unseen := [key for key in trajectories if key not in stats]:
-            heuristic = trajectories if policy is None else self._run(task, None)
+            heuristic = trajectories
+            if policy is not None:
+                heuristic = self._run(Task(module, None, dict(stats) or None, seed))
             for key in unseen:
                 if key not in heuristic:
                     raise CollectorError(f"The heuristic gave no cost for the key {key!r}.")
                 stats[key] = Stat(heuristic[key].cost, heuristic[key].cost)
-        name = task.module.name
+        name = module.name
         return [self._scored(name, key, each, stats[key]) for key, each in trajectories.items()]
 
-    def _run(self, task: Task, policy: Any) -> dict[str, Trajectory]:
-        answer = self.job(Task(task.module, policy, task.stats and dict(task.stats), task.seed))
+    def _run(self, task: Task) -> dict[str, Trajectory]:
+        answer = self.job(task)
         if not isinstance(answer, Mapping) or not all(
             isinstance(key, str) and isinstance(value, Trajectory) for key, value in answer.items()
         ):
@@ -80,14 +97,14 @@ class Scorer:
             )
         return {str(key): _checked(key, trajectory) for key, trajectory in answer.items()}
 
-    def _scored(self, module: str, key: str, trajectory: Trajectory, before: Stat) -> Result:
+    def _scored(self, module: str, key: str, trajectory: Trajectory, before: Stat) -> Packed:
         cost, actions, example = trajectory.cost, tuple(trajectory.actions), None
         if actions:
             rewards = [score(cost, before.average)] * len(actions)
             features = {**trajectory.features, "action": actions, "reward": rewards}
             example = serialize({"module": module, "key": key, "cost": cost}, features)
         after = before.after(cost, self.decay)
-        return Result(module, key, cost, score(cost, before.default), after, actions, example)
+        return key, cost, score(cost, before.default), *after, actions, example
 
 
 def _checked(key: str, trajectory: Trajectory) -> Trajectory:

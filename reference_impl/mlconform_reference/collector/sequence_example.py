@@ -1,6 +1,7 @@
 """A trajectory as TensorFlow's `SequenceExample`, without importing TensorFlow."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {"bytes": _Field.TYPE_BYTES, "float": _Field.TYPE_FLOAT, "int64": _Field.TYPE_INT64}
+_LISTS = {int: "int64_list", float: "float_list", bytes: "bytes_list"}
+_PLAIN = frozenset(_LISTS)
 # Each message's fields, numbered from 1. A star means "repeated". On the wire, a map is a list of
 # pairs, and a string is bytes.
 _MESSAGES = {
@@ -42,13 +45,13 @@ def _message_class() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("SequenceExample"))
 
 
-def serialize(context: Mapping[str, Any], features: Mapping[str, Sequence[Any]]) -> bytes:
+def serialize(context: Mapping[str, str | float], features: Mapping[str, Sequence[Any]]) -> bytes:
     """`features` has one value per step for each name."""
     example = _message_class()()
+    add_entry = example.context.feature.add
     for name, value in context.items():
-        kind, (values,) = _typed(name, [value])
-        feature = example.context.feature.add(key=name.encode()).value
-        getattr(feature, kind).value.extend(values)
+        (scalar,) = flat(value)
+        getattr(add_entry(key=name.encode()).value, _LISTS[type(scalar)]).value.append(scalar)
     for name, column in features.items():
         add_step = example.feature_lists.feature_list.add(key=name.encode()).value.feature.add
         kind, steps = _typed(name, column)
@@ -72,7 +75,11 @@ def parse_example(example: bytes) -> tuple[dict[str, list[Any]], dict[str, list[
 
 def flat(value: Any) -> list[Any]:
     """The plain values in a scalar, a nested list or an array."""
+    if type(value) in _PLAIN:
+        return [value]
     if isinstance(value, list | tuple):
+        if _PLAIN.issuperset(map(type, value)):
+            return list(value)
         return [scalar for part in value for scalar in flat(part)]
     if hasattr(value, "tolist"):
         return flat(value.tolist())
@@ -81,13 +88,13 @@ def flat(value: Any) -> list[Any]:
 
 def _typed(name: str, column: Sequence[Any]) -> tuple[str, list[list[Any]]]:
     """One type for all steps, since TensorFlow cannot parse a list that changes its type."""
-    steps = [flat(step) for step in column]
-    types = {type(scalar) for step in steps for scalar in step}
+    steps = list(map(flat, column))
+    types = set(map(type, itertools.chain.from_iterable(steps)))
+    if len(types) == 1 and (kind := _LISTS.get(next(iter(types)))):
+        return kind, steps
     if all(issubclass(kind, int) for kind in types):
-        return "int64_list", steps if types == {int} else [list(map(int, step)) for step in steps]
+        return "int64_list", [list(map(int, step)) for step in steps]
     if all(issubclass(kind, int | float) for kind in types):
         return "float_list", steps
-    if types == {bytes}:
-        return "bytes_list", steps
     found = " and ".join(sorted(kind.__name__ for kind in types))
     raise TypeError(f"The feature {name!r} holds {found}. Give it either numbers or bytes.")
