@@ -198,6 +198,30 @@ def test_building_adds_what_compiles(collect, tmp_path, capsys):
     assert "+0.0%  no [calls] é.c\n" in printed
 
 
+def test_building_says_what_it_replaces_and_what_it_cannot_use(collect, c_sources, capsys):
+    command = ["build", "corpus", str(c_sources / "unit0.c")]
+
+    assert main(command) == 0
+    assert main([*command, "--flags=-flto"]) == 1
+
+    printed, said = capsys.readouterr()
+    assert printed.startswith("replaced: unit0.c\n")
+    assert "Leave out -O0, -flto" in said
+    assert "keeps the earlier module" in said
+
+
+def test_a_policy_file_can_import_a_sibling_and_cache(built, tmp_path):
+    (tmp_path / "helper.py").write_text("LIMIT = 2")
+    (tmp_path / "cached.py").write_text(
+        "import functools, helper\n"
+        "@functools.cache\ndef limit(): return helper.LIMIT\n"
+        "def decide(features, random): return features['callee_users'] <= limit()\n"
+    )
+    flags = f"--output={tmp_path}", f"--policy={tmp_path}/cached.py:decide"
+
+    assert start_python("-m", "mlconform_reference.collector", "collect", built, *flags).wait() == 0
+
+
 def test_a_terminal_gets_a_progress_bar(built, tmp_path):
     ours, theirs = pty.openpty()
     command = ["-m", "mlconform_reference.collector", "collect", built, f"--output={tmp_path}"]

@@ -4,6 +4,7 @@ import json
 import math
 import sys
 import threading
+import time
 from random import Random
 
 import numpy as np
@@ -273,3 +274,34 @@ def test_a_sampler_that_repeats_a_module_is_refused(dummy_corpus):
         pytest.raises(CollectorError, match="none twice"),
     ):
         opened.collect(idle)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ({"best": {}}, "instance of BestTrajectories"),
+        ({"early_exit": 60}, "instance of EarlyExit"),
+        ({"sampler": WithoutReplacement}, r"such as WithoutReplacement\(\)"),
+    ],
+)
+def test_a_wrong_type_is_refused_at_once(dummy_corpus, option, message):
+    with pytest.raises(TypeError, match=message):
+        collector(dummy_corpus, **option)
+
+
+def test_closing_within_a_round_is_refused(dummy_corpus):
+    with collector(dummy_corpus) as opened:
+        with pytest.raises(CollectorError, match="in a round"):
+            opened.collect(idle, progress=lambda *_: opened.close())
+
+        assert len(opened.collect(idle).results) == 20
+
+
+def test_a_slow_caller_does_not_time_out_a_long_answer(dummy_corpus):
+    def policy(task):
+        return Trajectory(1, [1], {"bulk": [bytes(1 << 20)]})
+
+    with collector(dummy_corpus, round_size=2, job_timeout=2) as opened:
+        collected = opened.collect(policy, progress=lambda done, _: time.sleep(2.5 * (done == 1)))
+
+    assert not collected.failures

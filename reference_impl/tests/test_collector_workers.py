@@ -34,11 +34,15 @@ from mlconform_reference.collector import (
 from mlconform_reference.collector.backends.dask import DaskBackend
 
 
-@pytest.fixture(scope="module")
-def cluster():
+def local_cluster():
     """Dask's workers are processes of their own here."""
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
+    return LocalCluster(n_workers=2, threads_per_worker=1, **options)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with local_cluster() as cluster:
         yield cluster
 
 
@@ -181,6 +185,67 @@ def test_a_lost_dask_worker_costs_one_job(dummy_corpus, tmp_path, cluster):
         assert_all_end(tmp_path)
         client.wait_for_workers(2, timeout=60)  # Its nanny starts another.
         assert not opened.collect(idle).failures
+
+
+def test_a_retired_dask_worker_costs_one_job(dummy_corpus, tmp_path):
+    def policy(task):
+        if task.module.name == "module-00007":
+            note_pid(tmp_path)
+            time.sleep(3600)
+
+    def retire(done, total):
+        if done == total - 1:
+            eventually(
+                lambda: noted(tmp_path) and sum(map(bool, client.processing().values())) == 1
+            )
+            client.retire_workers(
+                [address for address, keys in client.processing().items() if keys]
+            )
+
+    with (
+        local_cluster() as cluster,
+        Client(cluster, set_as_default=False) as client,
+        Collector(
+            Corpus(dummy_corpus), obey, backend=DaskBackend(client), job_timeout=None
+        ) as opened,
+    ):
+        (failure,) = opened.collect(policy, progress=retire).failures
+
+        assert failure.module == "module-00007"
+        assert_all_end(tmp_path)
+
+
+def test_a_frozen_dask_worker_costs_one_job(dummy_corpus, tmp_path, cluster, monkeypatch):
+    def policy(task):
+        if task.module.name == "module-00007":
+            frozen = psutil.Process().parent().parent()
+            note_pid(tmp_path, frozen.pid)
+            frozen.suspend()
+
+    monkeypatch.setattr("mlconform_reference.collector.backends.dask._SILENCE_SECONDS", 2)
+    backend = DaskBackend(cluster.scheduler_address)
+    with Collector(Corpus(dummy_corpus), obey, backend=backend, job_timeout=3) as opened:
+        try:
+            (failure,) = opened.collect(policy).failures
+        finally:
+            psutil.Process(*noted(tmp_path)).resume()
+
+    assert failure.module == "module-00007"
+    assert "stopped answering" in failure.message
+
+
+def test_a_worker_that_never_loads_the_job_is_given_up(dummy_corpus, monkeypatch):
+    class Stalls:
+        def __call__(self, task):
+            pass
+
+        def __reduce__(self):
+            return time.sleep, (3600,)
+
+    monkeypatch.setattr("mlconform_reference.collector.backends.local._START_SECONDS", 1)
+
+    with pytest.raises(CollectorError, match="did not load the job in 1 s"):
+        Collector(Corpus(dummy_corpus), Stalls())
 
 
 def test_the_cluster_listens_on_loopback_only(cluster):

@@ -71,7 +71,7 @@ class RetriesAndCaches(Toy):
 RetriesAndCaches = adapter(
     RetriesAndCaches,
     score=lambda self, cost, baseline: math.log1p(baseline) - math.log1p(cost),
-    average=lambda self, before, cost, decay: min(before, cost) / 2 + cost / 2,
+    average=lambda self, before, cost, decay, count: min(before, cost) / 2 + cost / 2,
 )
 
 
@@ -103,7 +103,7 @@ class OnThreads(CollectorAdapter):
         ("RetriesAndCaches", set(), 37),
         # Keeping the other results is a SHOULD that a collector which fails fast gives up.
         ("FailsFast", {"COL-15"}, 36),
-        ("OnThreads", {"COL-15"}, 12),
+        ("OnThreads", {"COL-15"}, 13),
     ],
 )
 def test_another_design_passes(project, name, broken, passed):

@@ -4,6 +4,7 @@ import ast
 import re
 from pathlib import Path
 
+import psutil
 import pytest
 
 from mlconform.loading import shipped_targets
@@ -11,6 +12,7 @@ from mlconform.report.known_failures import read_known_failures
 
 TESTS = Path(__file__).parent
 OTHERS = sorted(name for name in shipped_targets() if not name.startswith("reference"))
+DEADLOCKS = {"mlgo": {"COL-17", "COL-19"}}
 pytestmark = pytest.mark.parametrize("target", OTHERS)
 
 
@@ -27,6 +29,9 @@ def test_its_failures_are_the_known_ones(project, target):
 
     assert run.status == 0, run.stdout + run.stderr
     assert not run.having("not_run")
+    assert run.having("hung") >= DEADLOCKS.get(target, set())
+    environments = (process.info["environ"] or {} for process in psutil.process_iter(["environ"]))
+    assert not [e for e in environments if e.get("TMPDIR", "").startswith(str(project.temporary))]
     # A run accepts an entry without a case while any one case fails; here all that apply must.
     for entry in read_known_failures(path):
         cases = run.result(entry.requirement)["cases"]

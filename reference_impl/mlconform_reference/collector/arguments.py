@@ -23,3 +23,8 @@ def seconds(name: str, value: object) -> float:
     if not isinstance(value, Real) or not float(value) > 0:
         raise ValueError(f"{name} is {value!r}. Give a number of seconds above 0.")
     return float(value)
+
+
+def instance(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} is {value!r:.80}. Give an instance of {kind.__name__}.")

@@ -1,8 +1,10 @@
 """The round: sample, run, stop in time, and take in what succeeded."""
 
+import contextlib
+import inspect
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import cloudpickle
@@ -42,6 +44,17 @@ class Collector:
         stats: RewardStats | None = None,
         best: BestTrajectories | None = None,
     ) -> None:
+        arguments.instance("corpus", corpus, Corpus)
+        for name, value, kind in (
+            ("backend", backend, Backend),
+            ("early_exit", early_exit, EarlyExit),
+            ("stats", stats, RewardStats),
+            ("best", best, BestTrajectories),
+        ):
+            if value is not None:
+                arguments.instance(name, value, kind)
+        if inspect.isclass(sampler):
+            raise TypeError(f"sampler is a class. Give an instance, such as {sampler.__name__}().")
         size = len(corpus.modules)
         if round_size is not None:
             size = min(size, arguments.count("round_size", round_size))
@@ -72,20 +85,26 @@ class Collector:
         `policy` is anything that can be pickled. With None, the heuristic acts.
         `progress` is told how many jobs have ended, and of how many.
         """
-        if self._closed:
-            raise CollectorError("The collector is closed.")
-        if not self._in_use.acquire(blocking=False):
-            raise CollectorError("The collector is in a round already. It runs one at a time.")
-        try:
+        with self._alone():
+            if self._closed:
+                raise CollectorError("The collector is closed.")
             return self._collect(policy, progress)
-        finally:
-            self._in_use.release()
 
     def close(self) -> None:
-        """End the workers, and all that they started."""
-        if not self._closed:
-            self._closed = True
-            self._backend.close()
+        """End the workers, and all that they started. To stop a round, raise in its thread."""
+        with self._alone():
+            if not self._closed:
+                self._closed = True
+                self._backend.close()
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        if not self._in_use.acquire(blocking=False):
+            raise CollectorError("The collector is in a round, which must end first.")
+        try:
+            yield
+        finally:
+            self._in_use.release()
 
     def _collect(self, policy: Any, progress: Progress | None) -> Round[Any]:
         started = time.monotonic()

@@ -106,7 +106,7 @@ class Mlgo(CollectorAdapter):
     packages = ("ml-compiler-opt", "tensorflow")
     capabilities = (
         *("best", "cancel", "children", "corpus", "deadline", "epoch", "monitor", "processes"),
-        *("quorum", "sampler", "stats", "timeout"),
+        *("quorum", "sampler", "stats", "timed_quorum", "timeout"),
     )
     conventions = Conventions(grace=1.0)  # It looks once a second.
 

@@ -112,7 +112,7 @@ class ReferenceCollector(CollectorAdapter):
     packages: Sequence[str] = ("mlconform",)
     capabilities = (
         *("best", "cancel", "children", "corpus", "deadline", "epoch", "monitor", "processes"),
-        *("quorum", "sampler", "stats", "timeout"),
+        *("quorum", "sampler", "stats", "timed_quorum", "timeout"),
     )
 
     def open(self, job: Job, corpus: Corpus, config: Config) -> Collector:

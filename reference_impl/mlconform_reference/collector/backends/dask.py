@@ -2,12 +2,11 @@
 
 import contextlib
 import queue
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from distributed import Client, Future
 
@@ -18,17 +17,27 @@ from mlconform_reference.collector.errors import CollectorError
 # How long a cluster may take to have a worker, and a worker to confirm that it has stopped.
 _JOIN_SECONDS = 60
 _STOP_SECONDS = 2
+# Dask says nothing of a worker that has retired or frozen. Its jobs are given up this long after
+# their timeout, which leaves time to start a process, and to wait behind other people's tasks.
+_SILENCE_SECONDS = 60.0
+_LOOK_FOR_SITES_SECONDS = 1.0
 
 
 @dataclass
 class _Site:
-    """A Dask worker. If it is lost, so is what it holds, and Dask then ends its tasks."""
+    """A Dask worker. If it dies, what it holds is lost, and Dask then ends its tasks."""
 
     address: str
     threads: int
     function: Future[Any]
     """Its key is the lease on our processes there."""
     shared: Future[Any] | None = None
+
+
+class _Running(NamedTuple):
+    position: int
+    site: _Site
+    given_up_at: float
 
 
 class DaskBackend(Backend):
@@ -41,7 +50,7 @@ class DaskBackend(Backend):
         self._sites: dict[str, _Site] = {}
         self._number = 0
         self._queue: deque[tuple[int, object]] = deque()
-        self._running: dict[Future[Any], tuple[int, _Site]] = {}
+        self._running: dict[Future[Any], _Running] = {}
         self._ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
 
     def open(self, function: bytes) -> None:
@@ -72,26 +81,57 @@ class DaskBackend(Backend):
                 self._feed(site)
 
     def wait(self, seconds: float) -> list[Answer]:
-        if not self._running:
-            lost = [Answer(at, "failed", "Every Dask worker was lost.") for at, _ in self._queue]
-            self._queue.clear()
-            return lost
-        try:
-            future = self._ended.get(timeout=min(seconds, threading.TIMEOUT_MAX))
-        except queue.Empty:
-            return []
+        until = time.monotonic() + seconds
+        while self._running:
+            left = max(until - time.monotonic(), 0)
+            try:
+                answers = self._answer(self._ended.get(timeout=min(left, _LOOK_FOR_SITES_SECONDS)))
+            except queue.Empty:
+                answers = self._abandon_silent_sites() if left > _LOOK_FOR_SITES_SECONDS else []
+            if answers or time.monotonic() >= until:
+                return answers
+        lost = [Answer(at, "failed", self._loss("Every Dask worker")) for at, _ in self._queue]
+        self._queue.clear()
+        return lost
+
+    def _answer(self, future: Future[Any]) -> list[Answer]:
         if future not in self._running:  # of a round that has ended
             return []
-        position, site = self._running.pop(future)
+        position, site, _ = self._running.pop(future)
         try:
             if future.status == "finished":
                 self._feed(site)
             answer: Answer = future.result(timeout=_STOP_SECONDS)
         except Exception as error:
             self._sites.pop(site.address, None)
-            message = f"The Dask worker {site.address} failed or was lost: {error!r}"
-            return [Answer(position, "failed", message)]
+            return [
+                Answer(
+                    position, "failed", f"{self._loss(f'The Dask worker {site.address}')} {error}"
+                )
+            ]
         return [answer._replace(position=position)]
+
+    def _abandon_silent_sites(self) -> list[Answer]:
+        present: Collection[str] = ()
+        with contextlib.suppress(Exception):
+            present = self._client.nthreads()
+        answers = []
+        for future, (position, site, given_up_at) in list(self._running.items()):
+            if not future.done() and (
+                site.address not in present or time.monotonic() > given_up_at
+            ):
+                del self._running[future]
+                future.release()
+                self._sites.pop(site.address, None)
+                answers.append(
+                    Answer(position, "failed", self._loss(f"The Dask worker {site.address}"))
+                )
+        return answers
+
+    def _loss(self, what: str) -> str:
+        if self._client.status != "running":
+            return "The connection to the Dask scheduler was lost."
+        return f"{what} was lost, or has stopped answering."
 
     def cancel(self) -> list[Answer]:
         answers = [Answer(position, "not_started", NOT_STARTED) for position, _ in self._queue]
@@ -101,7 +141,7 @@ class DaskBackend(Backend):
         until = time.monotonic() + _STOP_SECONDS
         while self._running and (left := until - time.monotonic()) > 0:
             answers += self.wait(left)
-        answers += [Answer(position, "killed", KILLED) for position, _ in self._running.values()]
+        answers += [Answer(each.position, "killed", KILLED) for each in self._running.values()]
         for future in self._running:
             future.release()
         self._running.clear()
@@ -154,7 +194,9 @@ class DaskBackend(Backend):
             position, task = self._queue.popleft()
             order = dask_host.Order(str(site.function.key), self._number, task, self._timeout)
             future = self._at(site, order.run, site.shared)
-            self._running[future] = position, site
+            self._running[future] = _Running(
+                position, site, time.monotonic() + self._timeout + _SILENCE_SECONDS
+            )
             future.add_done_callback(self._ended.put)
 
     def _at(

@@ -22,6 +22,8 @@ from mlconform_reference.collector.errors import CollectorError
 # For a job to return once its children are dead, which spares its worker a new start.
 _GRACE_SECONDS = 0.25
 _LONGEST_WAIT_SECONDS = 3600
+_START_SECONDS = 300.0
+_SENDING_SECONDS = 1.0
 
 
 class LocalBackend(Backend):
@@ -50,7 +52,7 @@ class LocalBackend(Backend):
         try:
             self._fill()
             while any(worker.pid is None for worker in self._workers.values()):
-                self._step(math.inf)
+                self._advance(math.inf)
             if self._start_error:
                 raise CollectorError(self._start_error)
         except BaseException:
@@ -72,13 +74,7 @@ class LocalBackend(Backend):
             if not self._workers:
                 self._drop_queue("failed", self._start_error)
                 break
-            alarm = min(until, *(worker.time_is_up for worker in self._workers.values()))
-            interrupted = self._step(alarm - time.monotonic())
-            now = time.monotonic()
-            if now >= alarm:
-                overdue = [each for each in self._workers.values() if each.time_is_up <= now]
-                self._replace(overdue, "timed_out", f"It was killed after {self._timeout:g} s.")
-            if interrupted or now >= until:
+            if self._advance(until):
                 break
         answers, self._answers = self._answers, []
         return answers
@@ -120,6 +116,20 @@ class LocalBackend(Backend):
         self._answers += [Answer(position, mishap, message) for position, _ in self._queue]
         self._queue.clear()
 
+    def _advance(self, until: float) -> bool:
+        """Handle the next events or time limits. Return whether the caller's wait is over."""
+        alarm = min(until, *(worker.time_is_up for worker in self._workers.values()))
+        interrupted = self._step(alarm - time.monotonic())
+        now = time.monotonic()
+        if now >= alarm:
+            overdue = [each for each in self._workers.values() if each.time_is_up <= now]
+            if unready := [worker for worker in overdue if worker.pid is None]:
+                self._start_error = f"A worker did not load the job in {_START_SECONDS:g} s."
+                self._remove(unready)
+            busy = [worker for worker in overdue if worker.pid is not None]
+            self._replace(busy, "timed_out", f"It was killed after {self._timeout:g} s.")
+        return interrupted or now >= until
+
     def _step(self, seconds: float) -> bool:
         """Handle the next events. Return whether one was an interruption."""
         interrupted = False
@@ -144,6 +154,8 @@ class LocalBackend(Backend):
         except EOFError:
             self._bury(worker)
             return
+        if not messages:  # Its job has ended, and the rest of a long answer is on its way.
+            worker.time_is_up = max(worker.time_is_up, time.monotonic() + _SENDING_SECONDS)
         for went_well, value in messages:
             if worker.position is not None:
                 self._answers.append(
@@ -151,7 +163,7 @@ class LocalBackend(Backend):
                 )
                 worker.position, worker.time_is_up = None, math.inf
             elif went_well:
-                worker.pid = value
+                worker.pid, worker.time_is_up = value, math.inf
             else:
                 self._start_error = f"A worker cannot load the job: {value}"
                 self._remove([worker])
@@ -202,5 +214,6 @@ class LocalBackend(Backend):
         except OSError as error:
             self._start_error = f"Cannot start a worker: {error.strerror}."
         else:
+            worker.time_is_up = time.monotonic() + _START_SECONDS
             self._workers[worker.channel.socket.fileno()] = worker
             self._flush(worker)

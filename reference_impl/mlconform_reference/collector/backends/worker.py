@@ -6,27 +6,12 @@ import os
 import pickle
 import socket
 import sys
-import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from mlconform_reference.collector.backends.channel import Channel
 from mlconform_reference.collector.backends.guard import fork_under_guard
-from mlconform_reference.collector.errors import CollectorError
-
-_OUR_FOLDER = f"{Path(__file__).parents[1]}/"
-_MOST_FRAMES = 10
-
-
-def describe(error: BaseException) -> str:
-    """Text crosses to any process, which not every exception does. The cause stands first."""
-    if isinstance(error, CollectorError):
-        return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    users = [frame for frame in frames if not frame.filename.startswith(_OUR_FOLDER)]
-    lines = traceback.format_exception_only(error) + traceback.format_list(users[-_MOST_FRAMES:])
-    return "".join(lines).rstrip()
+from mlconform_reference.collector.errors import describe
 
 
 def _messages(channel: Channel) -> Iterator[Any]:

@@ -4,9 +4,11 @@ import json
 import os
 import shlex
 import subprocess
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from mlconform_reference._files import atomic_write
 from mlconform_reference.collector.children import child_error, run_child
@@ -18,6 +20,12 @@ from mlconform_reference.collector.rounds import Failure
 _SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
 
 
+class Built(NamedTuple):
+    added: list[str]
+    replaced: list[str]
+    failures: list[Failure]
+
+
 def build_corpus(
     folder: str | os.PathLike[str],
     sources: Iterable[str | os.PathLike[str]],
@@ -25,32 +33,32 @@ def build_corpus(
     *,
     flags: Sequence[str] = (),
     progress: Callable[[int, int], object] | None = None,
-) -> list[Failure]:
-    """Add source files, and those under source folders. Return those that did not compile."""
+) -> Built:
+    """Add source files by their names, and those under a source folder by their paths in it."""
     folder = Path(folder)
-    files, names, failures = _by_name(sources), _names_so_far(folder), []
+    files, earlier = _by_name(sources), _names_so_far(folder)
+    built = Built([], [], [])
 
-    def add(name: str) -> Failure | None:
+    def add(name: str) -> None:
         try:
             _add(files[name], folder / name, toolchain, flags)
         except (CollectorError, OSError) as error:
-            return Failure(name, "failed", str(error))
-        return None
+            kept = "\nThe corpus keeps the earlier module of that name." if name in earlier else ""
+            built.failures.append(Failure(name, "failed", f"{error}{kept}"))
+        else:
+            (built.replaced if name in earlier else built.added).append(name)
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for done, (name, failure) in enumerate(zip(files, pool.map(add, files), strict=True), 1):
-            if failure:
-                failures.append(failure)
-            else:
-                names.add(name)
-            if progress:
-                progress(done, len(files))
-    if len(failures) < len(files):
-        with atomic_write(folder / DESCRIPTION) as file:
-            file.write(
-                json.dumps({"modules": sorted(names), "has_thinlto": False}, indent=1).encode()
-            )
-    return failures
+    try:
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            for done, _ in enumerate(pool.map(add, files), 1):
+                if progress:
+                    progress(done, len(files))
+    finally:
+        if built.added:
+            description = {"modules": sorted([*earlier, *built.added]), "has_thinlto": False}
+            with atomic_write(folder / DESCRIPTION) as file:
+                file.write(json.dumps(description, indent=1).encode())
+    return Built(sorted(built.added), sorted(built.replaced), sorted(built.failures))
 
 
 def _by_name(sources: Iterable[str | os.PathLike[str]]) -> dict[str, Path]:
@@ -82,10 +90,12 @@ def _names_so_far(folder: Path) -> set[str]:
 
 def _add(source: Path, stem: Path, toolchain: Toolchain, flags: Sequence[str]) -> None:
     clang = [toolchain.clang, "-Oz", *flags, "-c"]
-    bitcode = run_child(
-        [*clang, "-Xclang", "-disable-llvm-passes", "-emit-llvm", source, "-o", "-"]
-    )
     arguments = _backend_arguments(clang)
+    # In a folder of its own, with whatever else the flags make clang write.
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch, "module.bc")
+        run_child([*clang, "-Xclang", "-disable-llvm-passes", "-emit-llvm", source, "-o", output])
+        bitcode = output.read_bytes()
     stem.parent.mkdir(parents=True, exist_ok=True)
     for suffix, content in ((".cmd", os.fsencode("\0".join(arguments))), (".bc", bitcode)):
         with atomic_write(Path(f"{stem}{suffix}")) as file:
@@ -98,5 +108,10 @@ def _backend_arguments(clang: Sequence[str]) -> list[str]:
     said = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).stderr
     for line in os.fsdecode(said).splitlines():
         if '"-cc1"' in line and "-o" in (words := shlex.split(line)):
+            if "-emit-obj" not in words or "-O0" in words:
+                raise CollectorError(
+                    "With these flags clang makes no optimised object file. Leave out -O0, -flto, "
+                    "-save-temps and their like."
+                )
             return words[1 : words.index("-o")]
     raise child_error(clang[0], "did not say how it would compile bitcode", said)

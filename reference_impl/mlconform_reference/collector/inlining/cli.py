@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {display.printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("Interrupted. The rounds that had ended are saved.", file=sys.stderr)
+        print("Interrupted. What had been finished is saved.", file=sys.stderr)
         return 130
     return status
 
@@ -61,7 +61,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--round-size", type=int, help="modules per round; default: all")
     add("--sampler", choices=["stratified", "without-replacement"], default="stratified")
     add("--seed", type=int)
-    add("--deadline", type=float, help="seconds per round; with it, stragglers are not waited for")
+    add("--deadline", type=float, help="seconds per round")
+    add("--quorum", type=float, default=1.0, help="end a round when this share has succeeded")
     add("--job-timeout", type=float, default=60, help="seconds per module; default: %(default)s")
     add("--decay", type=float, default=0.8, help="of the moving average; default: %(default)s")
     where = collect.add_mutually_exclusive_group()
@@ -72,18 +73,18 @@ def _parser() -> argparse.ArgumentParser:
 
 def _build(flags: argparse.Namespace, toolchain: Toolchain) -> int:
     with display.progress_bar("building") as progress:
-        failures = build_corpus(
+        built = build_corpus(
             flags.corpus,
             flags.sources,
             toolchain,
             flags=shlex.split(flags.flags),
             progress=progress,
         )
-    display.print_failures(failures)
-    if flags.corpus.is_dir():
-        count = len(Corpus(flags.corpus).modules)
-        print(f"{display.printable(str(flags.corpus))} has {count} module(s).")
-    return int(bool(failures))
+    display.print_failures(built.failures)
+    for name in built.replaced:
+        print(f"replaced: {display.printable(name)}")
+    print(f"Added {len(built.added)} module(s) to {display.printable(str(flags.corpus))}.")
+    return int(bool(built.failures))
 
 
 def _collect(flags: argparse.Namespace, toolchain: Toolchain) -> int:
@@ -99,7 +100,7 @@ def _collect(flags: argparse.Namespace, toolchain: Toolchain) -> int:
             backend=_backend(flags),
             sampler=stratified if flags.sampler == "stratified" else WithoutReplacement(),
             seed=Random(seed).getrandbits(64),
-            early_exit=None if flags.deadline is None else EarlyExit(flags.deadline),
+            early_exit=EarlyExit(flags.deadline, [(checks.share("--quorum", flags.quorum), 0)]),
             job_timeout=flags.job_timeout,
             decay=flags.decay,
             stats=output.stats,

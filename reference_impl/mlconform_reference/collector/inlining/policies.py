@@ -1,13 +1,17 @@
 """Policies that ship, and a user's by name."""
 
 import importlib
+import importlib.util
 import runpy
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from random import Random
 from typing import Any
 
-from mlconform_reference.collector.errors import CollectorError
+import cloudpickle
+
+from mlconform_reference.collector.errors import CollectorError, describe
 
 Features = Mapping[str, Any]
 """One call site's, by clang's names. A value is a number, or a list if it has several."""
@@ -39,14 +43,25 @@ def load_policy(name: str) -> Policy:
             "module:function or path/to/file.py:function."
         )
     try:
-        if source.endswith(".py"):
-            # Its functions are then pickled by value, so a worker needs no copy of the file.
-            names = runpy.run_path(str(Path(source).expanduser()), run_name="__policy__")
-        else:
-            names = vars(importlib.import_module(source))
-    except Exception as error:
-        raise CollectorError(f"Cannot load the policy {name}: {error!r}") from None
+        names = (
+            _run_file(source) if source.endswith(".py") else vars(importlib.import_module(source))
+        )
+    except (Exception, SystemExit) as error:
+        raise CollectorError(f"Cannot load the policy {name}: {describe(error)}") from None
     policy: Policy | None = names.get(attribute)
     if not callable(policy):
         raise CollectorError(f"{source} has no function {attribute!r}.")
     return policy
+
+
+def _run_file(source: str) -> Mapping[str, Any]:
+    """Its functions are pickled by value, so another machine needs no copy of the file."""
+    path = Path(source).expanduser().absolute()
+    sys.path.append(str(path.parent))
+    found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+    if not found or found.origin != str(path):
+        return runpy.run_path(str(path), run_name="__policy__")
+    # Under its own name where that is free, since a cached function is pickled by name.
+    module = importlib.import_module(path.stem)
+    cloudpickle.register_pickle_by_value(module)
+    return vars(module)

@@ -59,6 +59,24 @@ def hold(work: Work) -> None:
     wait_until(lambda: log.gate.exists() or not log.folder.exists(), math.inf)
 
 
+@dataclass(frozen=True)
+class Linger:
+    """Sleep, unless the check lets the round's jobs go."""
+
+    seconds: float
+
+    def __call__(self, work: Work) -> None:
+        wait_until(work.plan.log.gate.exists, self.seconds)
+
+
+@dataclass(frozen=True)
+class AwaitChild:
+    seconds: float
+
+    def __call__(self, work: Work) -> None:
+        wait_until(work.plan.log.children, self.seconds)
+
+
 def deafen(work: Work) -> None:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -7,7 +7,12 @@ from mlconform.errors import ProtocolError
 _LONGEST_GRACE = 10
 
 # The checks of each capability see its effect through these others.
-_PREREQUISITES = {"cancel": ("deadline",), "epoch": ("corpus",), "sampler": ("corpus",)}
+_PREREQUISITES = {
+    "cancel": ("deadline",),
+    "epoch": ("corpus",),
+    "sampler": ("corpus",),
+    "timed_quorum": ("quorum", "deadline"),
+}
 
 
 def check_declarations(adapter: CollectorAdapter) -> None:

@@ -13,10 +13,12 @@ Ending = Literal["deadline", "quorum", "failure"]
 ITEMS = 4
 
 
-def open_for(collectors: Collectors, ending: Ending) -> Opened:
+def open_for(collectors: Collectors, ending: Ending, workers: int = 2) -> Opened:
     if ending == "deadline":
-        return collectors.open(ITEMS, deadline=collectors.soon)
-    return collectors.open(ITEMS, thresholds=[(2 / ITEMS, 0)] if ending == "quorum" else ())
+        return collectors.open(ITEMS, workers=workers, deadline=collectors.soon).warm_up()
+    return collectors.open(
+        ITEMS, workers=workers, thresholds=[(2 / ITEMS, 0)] if ending == "quorum" else ()
+    )
 
 
 def cut_short(collectors: Collectors, opened: Opened, ending: Ending, stuck: Script) -> Collected:

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from mlconform.adapter import require_methods
-from mlconform.checking.boundary import arrange, call, restart_clock
+from mlconform.checking.boundary import arrange, call, refuses, restart_clock
 from mlconform.checking.signals import Raised, Violation
 from mlconform.checking.waiting import in_thread, wait_until
 from mlconform.contracts.collector import delivery
+from mlconform.contracts.collector.acts import Await
 from mlconform.contracts.collector.delivery import Collected, Delivery
 from mlconform.contracts.collector.job import DEFAULT_COST, Plan, Script, item_bytes, job
 from mlconform.contracts.collector.log import Log, Process, living
@@ -180,9 +181,18 @@ class Opened:
             time.sleep(0.1)
         return last
 
-    def assert_works(self, when: str) -> None:
-        if not (last := self.until(lambda collected: collected.is_whole)).is_whole:
+    def warm_up(self) -> Self:
+        """Each worker's first job may pay for an import, which a short deadline has no room for."""
+        together = [Await("start", self.config.workers, self._harness.pause / 2)]
+        self.until(lambda collected: collected.is_whole, together)
+        return self
+
+    def assert_works(self, when: str, rest: Script = ()) -> None:
+        if not (last := self.until(lambda collected: collected.is_whole, rest)).is_whole:
             raise Violation(f"with healthy jobs {when}, {last}")
+
+    def workers(self) -> set[Process]:
+        return {worker for log in self.logs for worker in log.workers()}
 
     def stats(self) -> dict[str, dict[str, Stat]]:
         return delivery.copied_stats(call(self.collector.stats))
@@ -194,13 +204,17 @@ class Opened:
         self._is_closed = True
         call(self.collector.close)
 
+    def make_room(self) -> None:
+        """Close it before the check opens another. Closing has requirements of its own."""
+        refuses(self.close)
+
     def discard(self) -> None:
-        """Leave nothing behind, and judge nothing: closing has requirements of its own."""
+        """Leave nothing behind. A close that hangs, on its thread, must not change the outcome."""
         for log in self.logs:
             log.release()
         if not self._is_closed:
             self._is_closed = True
             wait([in_thread(self.collector.close)], self._harness.overdue)
             restart_clock()
-        for worker in {worker for log in self.logs for worker in log.workers()}:
+        for worker in self.workers() if self._harness.has("processes") else ():
             worker.kill()

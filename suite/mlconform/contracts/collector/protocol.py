@@ -77,7 +77,8 @@ class Config:
     deadline: float | None = None
     """[deadline] Seconds after which a round ends."""
     thresholds: Sequence[tuple[float, float]] = ()
-    """[quorum] A round ends at any of these: (share of jobs finished, share of the deadline)."""
+    """[quorum] A round ends at any of these: (share of jobs finished, share of the deadline).
+    The second is 0 without [timed_quorum]."""
     job_timeout: float | None = None
     """[timeout]"""
     decay: float = 0.8
@@ -167,6 +168,6 @@ class CollectorAdapter(Adapter):
         """The framework's documented reward. The default is MLGO's."""
         return 1 - (cost + 0.01) / (baseline + 0.01)
 
-    def average(self, before: float, cost: float, decay: float) -> float:
-        """The framework's documented moving average. The default is MLGO's."""
+    def average(self, before: float, cost: float, decay: float, count: int) -> float:
+        """The framework's documented average, of which this is the `count`th cost, from 1."""
         return decay * before + (1 - decay) * cost

@@ -1,12 +1,14 @@
 """Which items a round gets."""
 
-from collections import Counter
+from pathlib import Path
 
 from mlconform.checking.boundary import refuses
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import NotApplicable, Raised, Violation, require
 from mlconform.contracts.collector.delivery import listed
-from mlconform.contracts.collector.harness import Collectors
+from mlconform.contracts.collector.harness import Collectors, while_workers_import
+from mlconform.contracts.collector.protocol import CollectorAdapter
+from mlconform.plugin.isolation.child import Child
 
 # A sampler that draws one of two items in every round misses either with a chance of 2**-29.
 ROUNDS_TO_SEE_ALL = 30
@@ -14,24 +16,32 @@ ROUNDS_TO_SEE_ALL = 30
 ROUNDS_AHEAD = 3
 
 
+def samples(
+    adapter: CollectorAdapter, folder: Path, time_limit: float, sampler: str
+) -> list[set[str]]:
+    with Collectors(adapter, time_limit, folder) as collectors:
+        # Seed 0, which `if seed:` takes for none.
+        opened = collectors.open(60, workers=1, round_size=5, seed=0, sampler=sampler)
+        return [opened.collect().items for _ in range(3)]
+
+
 @requirement(
     "COL-08", case("default", sampler="default"), case("epoch", needs=["epoch"], sampler="epoch")
 )
-def test_repeats_its_samples(collectors: Collectors, sampler: str) -> None:
-    def samples() -> list[set[str]]:
-        # Seed 0, which `if seed:` takes for none.
-        opened = collectors.open(60, workers=1, round_size=5, seed=0, sampler=sampler)
-        rounds = [opened.collect().items for _ in range(3)]
-        opened.discard()
-        return rounds
-
-    first, second = samples(), samples()
+def test_repeats_its_samples(collectors: Collectors, target: str, sampler: str) -> None:
+    arguments = collectors.folder(), collectors.time_limit, sampler
+    # In another process, where a set of names has another order.
+    with Child(target, "collector", hash_seed=7) as child:
+        first = samples(collectors.adapter, *arguments)
+        child.start(samples, *arguments)
+        with while_workers_import():
+            second = child.result()
 
     require(all(first), "each round has results")
     for number, (got, expected) in enumerate(zip(second, first, strict=True), 1):
         if got != expected:
             raise Violation(
-                f"sample {number} of a second collector with seed 0: got {listed(got)}, and the "
+                f"sample {number} of a second process with seed 0: got {listed(got)}, and the "
                 f"first had {listed(expected)}"
             )
 
@@ -45,7 +55,7 @@ def test_repeats_its_samples(collectors: Collectors, sampler: str) -> None:
 def test_refuses_an_empty_round(collectors: Collectors, items: int, size: int) -> None:
     control = collectors.open(1, workers=1)
     control.collect()
-    control.discard()
+    control.make_room()
 
     if not refuses(lambda: collectors.open(items, workers=1, round_size=size).collect()):
         raise Violation(f"a corpus of {items} items with a round size of {size}: got no error")
@@ -56,7 +66,7 @@ def test_refuses_or_caps_a_round_larger_than_the_corpus(collectors: Collectors) 
     deadline = collectors.if_capable("deadline", collectors.overdue + 1)
     control = collectors.open(5, workers=1, deadline=deadline)
     control.collect()
-    control.discard()
+    control.make_room()
     try:
         opened = collectors.open(5, workers=1, round_size=8, deadline=deadline)
     except Raised:
@@ -80,9 +90,7 @@ def test_samples_every_item_and_none_twice(collectors: Collectors) -> None:
 
     for number in range(ROUNDS_TO_SEE_ALL):
         collected = opened.collect()
-        counts = Counter(each.item for each in collected.trajectories)
-        if twice := [item for item, count in counts.items() if count > 1]:
-            raise Violation(f"sampled more than once in round {collected.number}: {listed(twice)}")
+        collected.assert_whole(opened.corpus.names)
         unseen -= collected.items
         if not unseen and number >= 3:
             return

@@ -82,8 +82,10 @@ def test_signals_a_round_without_success(collectors: Collectors) -> None:
         raise Violation(f"every job raised, and nothing says so: {collected}")
 
 
-def kill_a_worker(collectors: Collectors, items: int, *, is_busy: bool) -> Opened:
-    opened = collectors.open(items, deadline=collectors.if_capable("deadline", collectors.overdue))
+def kill_a_worker(collectors: Collectors, items: int, *, is_busy: bool, workers: int = 2) -> Opened:
+    opened = collectors.open(
+        items, workers=workers, deadline=collectors.if_capable("deadline", collectors.overdue)
+    )
     if is_busy:
         # It dies with its queue filled, and while the other worker is busy.
         culprit_of(opened.attempt([Sleep(0.3), acts.die], [Sleep(0.3 + collectors.pause)]))
@@ -109,9 +111,14 @@ def test_does_not_hang_on_a_dead_worker(collectors: Collectors, items: int, is_b
     refuses(opened.close)
 
 
-@requirement("COL-18", case("busy", is_busy=True), case("idle", is_busy=False))
-def test_goes_on_without_a_dead_worker(collectors: Collectors, is_busy: bool) -> None:
-    opened = kill_a_worker(collectors, 4, is_busy=is_busy)
+@requirement(
+    "COL-18",
+    case("busy", is_busy=True, workers=2),
+    case("idle", is_busy=False, workers=2),
+    case("last", is_busy=True, workers=1),
+)
+def test_goes_on_without_a_dead_worker(collectors: Collectors, is_busy: bool, workers: int) -> None:
+    opened = kill_a_worker(collectors, 4, is_busy=is_busy, workers=workers)
     # So that a dead worker, which fails every job at once, is the first to ask for more.
     slow = [Sleep(0.05)]
 

@@ -6,6 +6,7 @@ from mlconform.contracts.collector.acts import SLEEPER, Raise, Shell, Vary, hold
 from mlconform.contracts.collector.delivery import Collected
 from mlconform.contracts.collector.endings import cut_short, open_for
 from mlconform.contracts.collector.harness import Collectors, numbered
+from mlconform.contracts.collector.job import Script
 from mlconform.contracts.collector.protocol import Monitor
 
 
@@ -19,13 +20,13 @@ def monitored(collectors: Collectors, mishap: str) -> tuple[Collected, Monitor]:
     else:
         opened = collectors.open(numbered(6, f=100.0, g=50.0))
         opened.collect()  # Counts that run on from round to round show in the second.
-        first = [[Raise()]] * 2 if mishap == "failure" else []
+        first: list[Script] = [[], [], [Raise()], [Raise()]] if mishap == "failure" else []
         collected = opened.attempt(*first, rest=[Vary(20)])
     if collected.error and mishap == "none":
         raise collected.error
     if collected.monitor is None:
         raise NotApplicable("It raises, and so has no counts for that round.")
-    require(collected.trajectories, "a trajectory is delivered")
+    require(collected.log.events("start"), "a job starts")
     return collected, collected.monitor
 
 

@@ -12,7 +12,7 @@ from mlconform.contracts.collector import acts
 from mlconform.contracts.collector.acts import Await, Cost, Draw, Shell, Sleep, Vary, hold
 from mlconform.contracts.collector.delivery import Collected, listed
 from mlconform.contracts.collector.endings import Ending, cut_short, open_for
-from mlconform.contracts.collector.harness import Collectors, numbered
+from mlconform.contracts.collector.harness import Collectors, numbered, releasing
 from mlconform.contracts.collector.job import DEFAULT_COST, Script, steps_of
 from mlconform.contracts.collector.log import Log
 
@@ -35,6 +35,16 @@ def test_gives_one_result_per_item(
     # The last job takes longer than the target needs to lose its patience.
     opened.collect(*others, [Sleep(collectors.pause)]).assert_whole(opened.corpus.names)
     opened.collect().assert_whole(opened.corpus.names)
+
+
+@requirement("COL-01", case("deadline", needs=["deadline"]))
+def test_gives_each_round_its_own_deadline(collectors: Collectors) -> None:
+    opened = collectors.open(2, deadline=collectors.soon).warm_up()
+
+    call(time.sleep, collectors.soon + collectors.pause)
+
+    when = f"of a quarter of the deadline, once the collector is older than {collectors.soon} s"
+    opened.assert_works(when, [Sleep(collectors.soon / 4)])
 
 
 @requirement("COL-02")
@@ -94,20 +104,30 @@ def let_late_jobs_end(collectors: Collectors, log: Log) -> None:
 
 @requirement(
     "COL-04",
-    case("deadline", needs=["deadline"], ending="deadline"),
-    case("quorum", needs=["quorum"], ending="quorum"),
-    case("failure", ending="failure"),
+    case("deadline", needs=["deadline"], ending="deadline", overlaps=False),
+    case("deadline-overlapping", needs=["deadline"], ending="deadline", overlaps=True),
+    case("quorum-overlapping", needs=["quorum"], ending="quorum", overlaps=True),
+    case("failure", ending="failure", overlaps=False),
+    case("failure-overlapping", ending="failure", overlaps=True),
 )
-def test_drops_late_work(collectors: Collectors, ending: Ending) -> None:
-    opened = open_for(collectors, ending)
+def test_drops_late_work(collectors: Collectors, ending: Ending, overlaps: bool) -> None:
+    """The late jobs end before the next round, or while it runs on a third worker."""
+    opened = open_for(collectors, ending, workers=2 + overlaps)
     # Every other cost is the default, so that any trace of a late one shows.
     first = cut_short(collectors, opened, ending, [hold, Cost(1.0)])
+    why = "Its job was still running when that round ended."
+
+    if overlaps:
+        # The late answers come after most fresh ones, which so cannot overwrite them.
+        quick: list[Script] = [[]] * (1 if ending == "quorum" else 3)
+        with releasing(first.log, 0.3):
+            assert_fresh(opened.attempt(*quick, rest=[Sleep(0.8)]), why)
     let_late_jobs_end(collectors, first.log)
+    assert_fresh(opened.attempt(rest=[Sleep(0.1)]), why)
+    assert_fresh(later := opened.until(lambda collected: collected.items or collected.error), why)
 
-    for _ in range(2):
-        later = opened.attempt(rest=[Sleep(0.1)])
-        assert_fresh(later, "Its job was still running when that round ended.")
-
+    if not later.items:
+        raise NotApplicable("Its later rounds deliver nothing.")
     stats = opened.stats() if collectors.has("stats") else {}
     best = opened.best() if collectors.has("best") else {}
     figures = [("average", item, keys["main"].average) for item, keys in stats.items()]
@@ -189,5 +209,5 @@ def test_leaves_delivered_results_alone(collectors: Collectors, is_cut: bool) ->
         assert_unchanged("after its late jobs ended")
     opened.attempt(rest=[Cost(50.0), Vary(9)])
     assert_unchanged("after the next round")
-    opened.discard()
+    opened.make_room()
     assert_unchanged("after close()")

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from mlconform.checking.boundary import arrange, call
 from mlconform.checking.declare import case, requirement
-from mlconform.checking.signals import NotApplicable, Violation, require
+from mlconform.checking.signals import NotApplicable, Raised, Violation, require
 from mlconform.contracts.collector.acts import Cost, Raise, Valued, fault
 from mlconform.contracts.collector.delivery import assert_equal_tables, copied_best, listed
 from mlconform.contracts.collector.harness import Collectors, Items, Opened, numbered
 from mlconform.contracts.collector.job import steps_of
-from mlconform.contracts.collector.protocol import Best, Stat
+from mlconform.contracts.collector.protocol import Best, CollectorAdapter, Stat
 
 Costs = Mapping[str, float]
 BestTable = dict[str, dict[str, Best]]
@@ -60,6 +60,13 @@ def test_a_failed_job_changes_no_stats(collectors: Collectors, warm_rounds: int)
     assert_equal_tables(got=got, expected=expected, when="after its job raised")
 
 
+def scores_zero(adapter: CollectorAdapter) -> bool:
+    try:
+        return all(math.isfinite(call(adapter.score, cost, 0.0)) for cost in (0.0, 3.0))
+    except Raised:
+        return False
+
+
 @requirement(
     "COL-34",
     case(
@@ -70,19 +77,22 @@ def test_a_failed_job_changes_no_stats(collectors: Collectors, warm_rounds: int)
     ),
     case(
         "keys",
-        defaults={"f": 40.0, "g": 0.0},
+        defaults={"f": 40.0, "g": 0.5},
         decay=0.25,
-        rounds=[{"f": 55.5, "g": 0.0}, {"f": 0.0, "g": 3.0}, {"f": 1e6, "g": 1.0}],
+        rounds=[{"f": 55.5, "g": 0.5}, {"f": 0.125, "g": 3.0}, {"f": 1e6, "g": 1.0}],
     ),
+    case("zero", defaults={"main": 0.0}, decay=0.5, rounds=[{"main": 0.0}, {"main": 3.0}]),
 )
 def test_follows_the_formula(
     collectors: Collectors, defaults: Costs, decay: float, rounds: Sequence[Costs]
 ) -> None:
     adapter = collectors.adapter
+    if not all(defaults.values()) and not scores_zero(adapter):
+        raise NotApplicable("Its declared score has no value for a cost or a baseline of 0.")
     opened = collectors.open(numbered(2, **defaults), workers=1, decay=decay)
     averages = dict(defaults)
 
-    for costs in rounds:
+    for count, costs in enumerate(rounds, 1):
         collected = opened.collect(rest=[Cost(costs)])
 
         collected.assert_whole(opened.corpus.names)
@@ -99,10 +109,10 @@ def test_follows_the_formula(
                 assert_near(got=reward, expected=expected, what=f"reward {step} of {where}")
             default, average = stats.get(each.item, {}).get(each.key, (math.nan, math.nan))
             assert_near(got=default, expected=defaults[each.key], what=f"the default of {where}")
-            expected = arrange(adapter.average, before, cost, decay)
+            expected = arrange(adapter.average, before, cost, decay, count)
             assert_near(got=average, expected=expected, what=f"the new average of {where}")
         averages = {
-            key: arrange(adapter.average, averages[key], costs[key], decay) for key in costs
+            key: arrange(adapter.average, averages[key], costs[key], decay, count) for key in costs
         }
 
 
@@ -123,12 +133,18 @@ def test_reports_rewards_against_the_default(collectors: Collectors) -> None:
 
 @requirement(
     "COL-35",
-    case("nan", default=100.0, cost=math.nan),
-    case("infinite", default=100.0, cost=math.inf),
-    case("infinite-default", default=math.inf, cost=50.0),
+    case("nan", default=100.0, cost=math.nan, is_first=True),
+    case("nan-later", default=100.0, cost=math.nan, is_first=False),
+    case("infinite", default=100.0, cost=math.inf, is_first=True),
+    case("negative-infinite", default=100.0, cost=-math.inf, is_first=True),
+    case("infinite-default", default=math.inf, cost=50.0, is_first=True),
 )
-def test_keeps_non_finite_costs_out(collectors: Collectors, default: float, cost: float) -> None:
+def test_keeps_non_finite_costs_out(
+    collectors: Collectors, default: float, cost: float, is_first: bool
+) -> None:
     opened = collectors.open({**numbered(2), "odd": {"main": default}}, workers=1)
+    if not is_first:
+        opened.collect()
 
     collected = opened.attempt([fault, Cost(cost)], rest=[Cost(50.0)])
 
@@ -193,7 +209,7 @@ def test_keeps_the_best_through_files(collectors: Collectors, merges: bool) -> N
         paths.append(collectors.folder() / "best")
         call(opened.collector.save_best, paths[-1])
         tables.append(table)
-        opened.discard()
+        opened.make_room()
 
     got = copied_best(call(collectors.adapter.load_best, paths), "load_best()")
 
@@ -207,7 +223,7 @@ def test_completes_two_rounds(collectors: Collectors) -> None:
     nine = tuple(items)[10:100:10]
     opened = collectors.open(items, workers=4, round_size=9, sampler=nine)
     # By MLGO's formula, that cost makes the average 2.
-    average = arrange(collectors.adapter.average, 1.0, 6.0, opened.config.decay)
+    average = arrange(collectors.adapter.average, 1.0, 6.0, opened.config.decay, 1)
 
     for value in (1, 2):
         collected = opened.collect(rest=[Cost(6.0), Valued({"main": Stat(1.0, average)})])

@@ -1,5 +1,6 @@
 """Deadlines, thresholds, timeouts and cancellation."""
 
+import math
 import time
 from typing import Any
 
@@ -7,7 +8,7 @@ from mlconform.checking.boundary import call
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import NotApplicable, Violation, require
 from mlconform.contracts.collector import acts
-from mlconform.contracts.collector.acts import Await, Raise, Shell, Sleep, deafen, hold
+from mlconform.contracts.collector.acts import Raise, Shell, Sleep, deafen, hold
 from mlconform.contracts.collector.delivery import Collected, listed
 from mlconform.contracts.collector.harness import Collectors, Opened, releasing
 from mlconform.contracts.collector.job import Script
@@ -18,20 +19,35 @@ QUICK: Script = ()
 
 @requirement("COL-21", case("stuck", is_next=False), case("next-round", is_next=True))
 def test_keeps_the_deadline(collectors: Collectors, is_next: bool) -> None:
-    opened = collectors.open(6, deadline=collectors.soon)
     limit = collectors.soon + collectors.overdue
+    # So many that a deadline for each job would add up to the limit.
+    opened = collectors.open(math.ceil(limit / collectors.soon) + 3, deadline=collectors.soon)
 
-    collected = stuck = opened.attempt(QUICK, rest=[deafen, hold], release_after=limit)
-    require(stuck.log.events("held"), "a job is stuck at the deadline")
+    collected = opened.warm_up().attempt(QUICK, rest=[deafen, hold], release_after=limit)
+    require(collected.log.events("held"), "a job starts before the deadline (raise --timeout)")
     if is_next:
-        with releasing(stuck.log, limit):
+        with releasing(collected.log, limit):
             collected = opened.attempt()
 
-    if collected.seconds >= limit:
-        which = "the round after one" if is_next else "a round"
+    which = "the round after one" if is_next else "a round"
+    assert_in_time(collectors, collected, f"{which} with stuck jobs")
+
+
+@requirement("COL-21", case("trickle"))
+def test_keeps_the_deadline_while_answers_arrive(collectors: Collectors) -> None:
+    limit, each = collectors.soon + collectors.overdue, collectors.soon / 4
+    opened = collectors.open(math.ceil(limit / each) + 2, workers=1, deadline=collectors.soon)
+
+    collected = opened.attempt(rest=[acts.Linger(each)], release_after=limit)
+
+    assert_in_time(collectors, collected, f"a round with an answer every {each:g} s")
+
+
+def assert_in_time(collectors: Collectors, collected: Collected, which: str) -> None:
+    if collected.seconds >= (limit := collectors.soon + collectors.overdue):
         raise Violation(
-            f"{which} with stuck jobs: got no answer until they were let go after {limit:g} s, "
-            f"with a deadline of {collectors.soon} s"
+            f"{which}: got no answer until the suite let the jobs go after {limit:g} s, with a "
+            f"deadline of {collectors.soon} s"
         )
 
 
@@ -57,7 +73,7 @@ def test_waits_for_a_threshold(collectors: Collectors) -> None:
         raise Violation(f"with a threshold of 0.8, {collected}")
 
 
-@requirement("COL-22", case("timed", needs=["deadline"]))
+@requirement("COL-22", case("timed", needs=["timed_quorum"]))
 def test_keeps_a_thresholds_time(collectors: Collectors) -> None:
     due, deadline = collectors.soon, collectors.time_limit
     opened = collectors.open(10, deadline=deadline, thresholds=[(0.9, 0), (0.5, due / deadline)])
@@ -89,7 +105,7 @@ def test_counts_only_successes(collectors: Collectors) -> None:
 
 def assert_children_end(collectors: Collectors, log: Log, who: str, when: str) -> None:
     children = log.children()
-    require(children, f"the {who} have started")
+    require(children, f"the {who} start in time (raise --timeout)")
     if log.gate.exists():
         raise Violation(f"{who} {when}: it waited for them, until the suite killed them")
     if left := collectors.survivors(children):
@@ -123,7 +139,7 @@ def cancel(
     collectors: Collectors, script: str, items: int = 3, **settings: Any
 ) -> tuple[Opened, Log]:
     """A round whose deadline comes while each worker waits for a child."""
-    opened = collectors.open(items, deadline=collectors.soon, **settings)
+    opened = collectors.open(items, deadline=collectors.soon, **settings).warm_up()
     limit = collectors.soon + collectors.overdue
     stuck: Script = [acts.note_if_cancelled, Shell(script)]
     return opened, opened.attempt(rest=stuck, release_after=limit).log
@@ -149,8 +165,8 @@ def test_ends_the_children(collectors: Collectors, script: str, settings: dict[s
 @requirement("COL-25", case("quorum", needs=["quorum"]))
 def test_ends_the_children_at_a_threshold(collectors: Collectors) -> None:
     opened = collectors.open(2, thresholds=[(0.5, 0.0)])
-    first: Script = [Await("start", 2, collectors.patience), Sleep(collectors.pause)]
-    limit = collectors.pause + collectors.overdue
+    first: Script = [acts.AwaitChild(collectors.patience)]
+    limit = collectors.patience + collectors.overdue
 
     collected = opened.collect(first, [Shell(acts.SLEEPER)], release_after=limit)
 

@@ -16,7 +16,7 @@ from mlconform.contracts.collector.acts import SLEEPER, Await, Raise, Shell, dea
 from mlconform.contracts.collector.endings import cut_short, open_for
 from mlconform.contracts.collector.harness import Collectors, releasing, while_workers_import
 from mlconform.contracts.collector.job import Script
-from mlconform.contracts.collector.log import Log
+from mlconform.contracts.collector.log import Log, Process
 from mlconform.contracts.collector.protocol import CollectorAdapter
 from mlconform.plugin.isolation.child import Child
 
@@ -64,11 +64,26 @@ def test_closes(collectors: Collectors, is_stuck: bool) -> None:
         raise Violation(
             f"close() waited for stuck jobs, until they were let go after {collectors.overdue:g} s"
         )
+    assert_ended(collectors, workers)
+
+
+def assert_ended(collectors: Collectors, workers: set[Process]) -> None:
     if left := collectors.survivors(workers):
         raise Violation(
             f"workers still running {collectors.overdue:g} s after close(): got {len(left)} of "
             f"{len(workers)}, expected none"
         )
+
+
+@requirement("COL-29", case("replaced", needs=["deadline", "processes"]))
+def test_closes_the_workers_that_it_started_later(collectors: Collectors) -> None:
+    opened = open_for(collectors, "deadline")
+    cut_short(collectors, opened, "deadline", [hold]).log.release()
+    opened.until(lambda later: len(later.log.workers()) > 1, [Await("start", 2, collectors.pause)])
+
+    opened.close()
+
+    assert_ended(collectors, opened.workers())
 
 
 @requirement("COL-30", case("twice"))

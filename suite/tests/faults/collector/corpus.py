@@ -11,6 +11,12 @@ class TakesSeed0ForNone(Toy):
         return random.Random(self.config.seed or None)
 
 
+@fault("COL-08", "default")
+class SamplesFromASet(Toy):
+    def sample(self):
+        return self.random.sample(list(set(self.corpus.names)), self.config.round_size)
+
+
 @fault("COL-09")
 class SlicesAnySize(Toy):
     def validate(self):
@@ -49,10 +55,6 @@ class CutsSlicesWithFloats(Toy):
 class DrawsWithReplacement(Toy):
     def sample(self):
         return self.random.choices(self.corpus.names, k=self.config.round_size)
-
-    def receive(self, worker, tally):
-        worker.item += f" {len(tally.successes)}"
-        super().receive(worker, tally)
 
 
 @fault("COL-12", raises="exhausted")

@@ -3,7 +3,7 @@ import subprocess
 import threading
 
 from faults.collector import fault
-from toys.collector import Toy
+from toys.collector import Tally, Toy
 
 
 @fault("COL-14", "exception", "stop-iteration")
@@ -67,6 +67,19 @@ class KeepsADeadWorker(Toy):
     def on_death(self, worker, tally):
         self.fail(tally, worker.item, "its worker died")
         worker.item = None
+
+
+@fault("COL-18", "last")
+class OnlyShrinks(Toy):
+    def on_death(self, worker, tally):
+        self.fail(tally, worker.item, "its worker died")
+        self.remove(worker)
+
+    def is_over(self, tally, seconds):
+        return not self.workers or super().is_over(tally, seconds)
+
+    def begin(self):
+        return super().begin() if self.workers else Tally(0)
 
 
 @fault("COL-19")

@@ -1,14 +1,15 @@
 import dataclasses
 import random
+import time
 
 import numpy as np
 
 from faults.collector import fault
 from mlconform.contracts.collector import Round, Trajectory
-from toys.collector import Toy
+from toys.collector import Tally, Toy
 
 
-@fault("COL-01")
+@fault("COL-01", "one", "many", "sampled", "quorum")
 class DoesNotWaitForTheLastJob(Toy):
     def is_over(self, tally, seconds):
         return not tally.queue and len(self.busy()) == 1
@@ -19,6 +20,13 @@ class DropsTheLastChunk(Toy):
     def sample(self):
         names = super().sample()
         return names[: len(names) // self.config.workers * self.config.workers]
+
+
+@fault("COL-01", "deadline")
+class NeverResetsItsClock(Toy):
+    def is_over(self, tally, seconds):
+        started = vars(self).setdefault("started", time.monotonic())
+        return super().is_over(tally, time.monotonic() - started)
 
 
 @fault("COL-02")
@@ -68,7 +76,16 @@ class SharesOneQueueOfResults(LeavesStragglersRunning):
             tally.successes[f"{name} {len(tally.successes)}"] = tally.successes.pop(name)
 
 
-@fault("COL-04")
+@fault("COL-04", "deadline-overlapping", "quorum-overlapping", "failure-overlapping")
+class OnlyDrainsWhatHasArrived(LeavesStragglersRunning):
+    def begin(self):
+        for worker in self.busy():
+            if worker.connection.poll():
+                self.receive(worker, Tally(0))
+        return super().begin()
+
+
+@fault("COL-04", "deadline", "failure")
 class UpdatesTheStatsWithLateWork(LeavesStragglersRunning):
     def begin(self):
         late = super().begin()

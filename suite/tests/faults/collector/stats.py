@@ -28,7 +28,7 @@ class CountsAFailureAsACostOf0(Toy):
         self.stat_table[name] = {key: self.updated(stat, 0.0) for key, stat in before.items()}
 
 
-@fault("COL-34", "example", "keys")
+@fault("COL-34", "example", "keys", "zero")
 class UpdatesBeforeItScores(Toy):
     def trajectory(self, episode, stat):
         return super().trajectory(episode, self.updated(stat, episode.cost))

@@ -2,6 +2,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import time
 
 import psutil
 
@@ -15,6 +16,19 @@ class WaitsForCancelledJobs(Toy):
     def cancel(self, tally):
         for worker in self.busy():
             self.receive(worker, Tally(0))
+
+
+@fault("COL-21", "trickle")
+class RestartsTheClockAtEachAnswer(Toy):
+    def is_over(self, tally, seconds):
+        latest = max((worker.since for worker in self.busy()), default=time.monotonic())
+        return super().is_over(tally, time.monotonic() - latest)
+
+
+@fault("COL-21", "stuck")
+class GivesEachJobTheWholeDeadline(Toy):
+    def is_over(self, tally, seconds):
+        return seconds >= self.config.deadline * (tally.size - len(tally.successes))
 
 
 @fault("COL-21", "next-round")

@@ -34,6 +34,17 @@ class OnlyDropsItsConnections(Toy):
             worker.connection.close()
 
 
+@fault("COL-29", "replaced")
+class ClosesOnlyItsFirstWorkers(Toy):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.first = list(self.workers)
+
+    def close(self):
+        for worker in set(self.first) & set(self.workers):
+            self.remove(worker)
+
+
 @fault("COL-29", "stuck")
 class WaitsForStuckJobsToClose(Toy):
     def cancel(self, tally):
