@@ -28,7 +28,7 @@ class RestartsTheClockAtEachAnswer(Toy):
 @fault("COL-21", "stuck")
 class GivesEachJobTheWholeDeadline(Toy):
     def is_over(self, tally, seconds):
-        return seconds >= self.config.deadline * (tally.size - len(tally.successes))
+        return super().is_over(tally, seconds / (tally.size - len(tally.successes)))
 
 
 @fault("COL-21", "next-round")
