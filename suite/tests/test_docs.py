@@ -51,6 +51,8 @@ def test_the_example_adapter(project, component):
         ("collector", 0, "stats.json"),
         ("ema", 0, "ema.pt"),
         ("ema", 1, "run/epoch_3.pt"),
+        ("exporter", 0, "out/onnx/model.onnx"),
+        ("exporter", 1, "out/pt2/model.pt2"),
         ("pipeline", 0, "position.json"),
         ("trainer", 1, "regression/ckpt-200.npz"),
     ],
@@ -85,6 +87,17 @@ def test_the_reference_collectors_commands(project):
     # The sizes depend on the processor.
     assert run.stdout.splitlines()[0] == blocks(page, "text")[0].splitlines()[0]
     assert (project.folder / "out/round-00001.tfrecord").stat().st_size
+
+
+def test_the_reference_exporters_command(project):
+    page = "docs/reference-exporter.md"
+    project.write("shapes.yaml", blocks(page, "yaml")[0])
+
+    for command in blocks(page, "sh")[0].splitlines():
+        run = project.python(*shlex.split(command)[1:])
+        assert run.status == 0, run.stderr
+
+    assert json.loads(run.stdout)["exported"] == {"pt2": "out/pt2"}
 
 
 def test_the_example_known_failures(project):

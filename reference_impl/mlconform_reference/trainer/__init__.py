@@ -1,5 +1,6 @@
 """A config-driven trainer on TensorFlow, with YouTube-8M's video task."""
 
+from mlconform_reference._config.section import Section
 from mlconform_reference.trainer.checkpoint_file import Checkpoint, read_checkpoint
 from mlconform_reference.trainer.checkpoints import list_checkpoints
 from mlconform_reference.trainer.cli import main
@@ -22,7 +23,6 @@ from mlconform_reference.trainer.errors import (
 from mlconform_reference.trainer.evaluation import Evaluator
 from mlconform_reference.trainer.input_files import match_files
 from mlconform_reference.trainer.probe import ProbeExperiment
-from mlconform_reference.trainer.section import Section
 from mlconform_reference.trainer.task import (
     Batch,
     Experiment,

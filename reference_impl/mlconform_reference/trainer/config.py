@@ -11,8 +11,8 @@ from pydantic import (
     model_validator,
 )
 
+from mlconform_reference._config.section import Section
 from mlconform_reference.trainer.optimizers import OptimizerConfig
-from mlconform_reference.trainer.section import Section
 
 
 class RuntimeConfig(Section):

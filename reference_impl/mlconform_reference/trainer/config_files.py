@@ -1,28 +1,18 @@
 """From an experiment's defaults, files and overrides to a checked config, and back to a file."""
 
-import difflib
 import io
-import json
 import os
-import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
-from pydantic_core import to_json
 from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
 
+from mlconform_reference._config.layers import FORMAT, SettingsError, defaults, load_layers
 from mlconform_reference.trainer.errors import ConfigError
 from mlconform_reference.trainer.task import Experiment
 
-FORMAT = 1
-
 _Experiment = TypeVar("_Experiment", bound=Experiment)
-_KEY = r"[\w.]+\s*="
-_FILE_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def load_config(
@@ -31,27 +21,12 @@ def load_config(
     *overrides: str | Mapping[str, Any],
 ) -> _Experiment:
     """Each file wins over the defaults and the files before it, and each override over all."""
-    settings = _defaults(experiment)
-    origins: dict[str, str] = {}
     files = [files] if isinstance(files, str | os.PathLike) else files
-    layers = [(str(path), _read(Path(path))) for path in files]
-    layers += [("the override", _parse_override(override)) for override in overrides]
-    for origin, layer in layers:
-        if not isinstance(layer, Mapping):
-            raise ConfigError(f"{origin} holds {layer!r}, and not keys with values.")
-        if (version := layer.get("format", FORMAT)) != FORMAT:
-            raise ConfigError(
-                f"{origin} has format {version!r}, and this version reads format {FORMAT}."
-            )
-        for key, value in layer.items():
-            if key != "format":
-                _assign(settings, str(key), value, origin, origins)
     try:
-        # As JSON, since that is the only form in which a file can give a tuple, a path or an enum.
-        config = experiment.model_validate_json(to_json(settings, fallback=repr))
-    except ValidationError as error:
-        raise ConfigError("\n".join(_problems(error, settings, origins))) from None
-    for problem in _without_effect(config, _defaults(experiment)):
+        config = load_layers(experiment, files, overrides)
+    except SettingsError as error:
+        raise ConfigError(str(error)) from None
+    for problem in _without_effect(config, defaults(experiment)):
         warnings.warn(problem, stacklevel=2)
     return config
 
@@ -64,128 +39,10 @@ def to_yaml(config: Experiment) -> bytes:
     return text.getvalue()
 
 
-def _defaults(experiment: type[Experiment]) -> dict[str, Any]:
-    try:
-        return experiment().model_dump(mode="json")
-    except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"]))
-        raise ConfigError(f"{experiment.__name__} needs a valid default for {key}.") from None
-
-
-def _without_effect(config: Experiment, defaults: Mapping[str, Any]) -> Iterator[str]:
+def _without_effect(config: Experiment, unchanged: Mapping[str, Any]) -> Iterator[str]:
     """A branch that was changed, of a section whose `type` chooses another."""
     for name, section in config.trainer.optimizer_config.model_dump(mode="json").items():
-        key, before = f"trainer.optimizer_config.{name}", defaults["trainer"]["optimizer_config"]
+        key, before = f"trainer.optimizer_config.{name}", unchanged["trainer"]["optimizer_config"]
         for branch in section.keys() - {"type", section["type"]}:
             if section[branch] != before[name][branch]:
                 yield f"{key}.{branch} has no effect, since {key}.type is {section['type']!r}."
-
-
-def _read(path: Path) -> Any:
-    try:
-        content = path.expanduser().read_bytes()
-    except OSError as error:
-        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
-    parsed = _parse(content, str(path))
-    return {} if parsed is None else parsed
-
-
-def _parse(content: str | bytes, origin: str) -> Any:
-    # JSON first: YAML refuses the tabs that may indent it.
-    try:
-        return json.loads(content, object_pairs_hook=_without_repeats)
-    except ValueError:
-        pass
-    try:
-        return YAML(typ="safe", pure=True).load(content)
-    except (YAMLError, ValueError) as error:
-        raise ConfigError(f"{origin} is not valid YAML or JSON: {error}") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(unique := dict(pairs)) < len(pairs):
-        raise ValueError("The YAML parser names the repeated key.")
-    return unique
-
-
-def _parse_override(override: str | Mapping[str, Any]) -> Any:
-    if not isinstance(override, str):
-        return override
-    text = override.strip()
-    if not text:
-        return {}
-    if os.path.isfile(text):  # noqa: PTH113 (Path raises for a name that is too long)
-        return _read(Path(text))
-    if re.match(_KEY, text):
-        # A comma that no key follows is part of a value, as in a list of paths.
-        pairs = (part.partition("=") for part in re.split(rf",\s*(?={_KEY})", text.rstrip(",")))
-        return {key.strip(): _parse_value(value.strip()) for key, _, value in pairs}
-    if text.endswith(_FILE_SUFFIXES) and ": " not in text:
-        return _read(Path(text))
-    return _parse(text, "The override")
-
-
-def _parse_value(text: str) -> Any:
-    try:
-        value = _parse(text, "The override")
-    except ConfigError:
-        return text  # such as *.tfrecord, which YAML takes for an alias
-    # A path keeps a "#" or a ": " that YAML would act on.
-    is_plain_text = isinstance(value, str) and text[0] not in "'\""
-    return text if is_plain_text or not text else value
-
-
-def _assign(
-    settings: dict[str, Any], key: str, value: Any, origin: str, origins: dict[str, str]
-) -> None:
-    parent, current = settings, settings
-    for part in key.split("."):
-        if not isinstance(current, dict) or part not in current:
-            raise ConfigError(_unknown_key(key, origin, settings))
-        parent, current = current, current[part]
-    if not isinstance(current, dict) or not current:
-        parent[part] = value
-        origins[key] = origin
-    elif isinstance(value, Mapping):
-        for name, inner in value.items():
-            _assign(settings, f"{key}.{name}", inner, origin, origins)
-    elif value is not None:  # None is a heading with all its lines commented out.
-        raise ConfigError(
-            f"{key} in {origin} is {value!r}, but it is a section: {', '.join(current)}."
-        )
-
-
-def _keys(settings: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in settings.items():
-        yield name
-        if isinstance(value, dict):
-            yield from (f"{name}.{key}" for key in _keys(value))
-
-
-def _unknown_key(key: str, origin: str, settings: Mapping[str, Any]) -> str:
-    def likeness(candidate: str) -> float:
-        # The last part counts most, so that a key in the wrong section is found.
-        names = key.rpartition(".")[2], candidate.rpartition(".")[2]
-        whole = difflib.SequenceMatcher(a=key, b=candidate).ratio()
-        return whole + 2 * difflib.SequenceMatcher(None, *names).ratio()
-
-    nearest = max(_keys(settings), key=likeness)
-    return f"Unknown key {key!r} in {origin}. The nearest valid key is {nearest!r}."
-
-
-def _problems(
-    error: ValidationError, settings: Mapping[str, Any], origins: Mapping[str, str]
-) -> Iterator[str]:
-    keys = set(_keys(settings))
-    seen = set()
-    for problem in error.errors():
-        key = ".".join(map(str, problem["loc"]))
-        # What follows the key is an index, or one of the types of a union.
-        while key and key not in keys:
-            key = key.rpartition(".")[0]
-        if key not in seen:
-            seen.add(key)
-            reason = problem["msg"].removeprefix("Value error, ")
-            reason = reason[0].lower() + reason[1:]
-            found = f" in {origins[key]} is {problem['input']!r}" if key in origins else ""
-            yield f"{key or 'The config'}{found}: {reason}."

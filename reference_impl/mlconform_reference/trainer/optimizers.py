@@ -6,8 +6,8 @@ from typing import Literal
 import tensorflow as tf
 from pydantic import Field, PositiveFloat
 
+from mlconform_reference._config.section import Section
 from mlconform_reference.trainer.schedules import LearningRate, Warmup, rate_at
-from mlconform_reference.trainer.section import Section
 
 
 class Sgd(Section):

@@ -8,10 +8,10 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt
 
+from mlconform_reference._config.section import Section
 from mlconform_reference.trainer.config import TaskConfig
 from mlconform_reference.trainer.errors import DataError
 from mlconform_reference.trainer.input_files import match_files
-from mlconform_reference.trainer.section import Section
 from mlconform_reference.trainer.task import Batch, Experiment, Outputs, Source, Split, Task
 
 _Arrays = dict[str, NDArray[np.float32]]

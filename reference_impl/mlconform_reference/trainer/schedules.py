@@ -6,7 +6,7 @@ from typing import Literal, Self
 import tensorflow as tf
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from mlconform_reference.trainer.section import Section
+from mlconform_reference._config.section import Section
 
 
 class Constant(Section):

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
+from mlconform_reference._config.section import Section
 from mlconform_reference.trainer.config import RuntimeConfig, TaskConfig, TrainerConfig
 from mlconform_reference.trainer.errors import DataError
-from mlconform_reference.trainer.section import Section
 
 Batch = Mapping[str, tf.Tensor]
 Split = Literal["train_data", "validation_data"]

@@ -11,8 +11,8 @@ from pydantic import (
     model_validator,
 )
 
+from mlconform_reference._config.section import Section
 from mlconform_reference.trainer.config import DataConfig, Losses, TaskConfig
-from mlconform_reference.trainer.section import Section
 
 
 class VideoData(DataConfig):

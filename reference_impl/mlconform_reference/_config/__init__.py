@@ -1,0 +1,1 @@
+"""Typed settings from files and overrides, for the commands that have a config."""

@@ -1,0 +1,5 @@
+import sys
+
+from mlconform_reference.exporter.cli import main
+
+sys.exit(main())

@@ -1,0 +1,76 @@
+"""The box and mask heads."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlconform_reference.exporter.mask_rcnn.boxes import (
+    SPARE,
+    after_spares,
+    clip,
+    decode,
+    is_at_least,
+    suppress,
+    where_true,
+)
+
+_SMALLEST_SIDE = 0.01
+
+
+def detect(
+    heads: Any, features: Mapping[str, Tensor], proposals: Tensor, is_real: Tensor, size: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Boxes, scores and classes from 0, by falling score."""
+    logits, deltas = heads.box_predictor(
+        heads.box_head(_pool(heads.box_roi_pool, features, proposals))
+    )
+    classes = logits.shape[1] - 1
+    scores = logits.softmax(1)[:, 1:]
+    chosen = after_spares(where_true(((scores > heads.score_thresh) & is_real[:, None]).flatten()))
+    rows, kinds = chosen // classes, chosen % classes
+    deltas = deltas[:, 4:].reshape(-1, 4)[chosen]
+    boxes = clip(decode(deltas, proposals[rows], heads.box_coder), size)
+    counts = is_at_least(boxes, _SMALLEST_SIDE) & (torch.ones_like(chosen).cumsum(0) > SPARE)
+    scores = torch.where(counts, scores.flatten()[chosen], -1.0)
+    # Each class gets a region of its own, so that one pass suppresses within each.
+    apart = (boxes + (kinds * (size.max() + 1))[:, None]) * counts[:, None]
+    kept = suppress(apart, scores, heads.nms_thresh)
+    within_cap = torch.ones_like(kept).cumsum(0) <= heads.detections_per_img
+    kept = kept[where_true(counts[kept] & within_cap)]
+    return boxes[kept], scores[kept], kinds[kept]
+
+
+def segment(heads: Any, features: Mapping[str, Tensor], boxes: Tensor) -> Tensor:
+    """[detections, classes, M, M] probabilities."""
+    pooled = _pool(heads.mask_roi_pool, features, after_spares(boxes))
+    logits: Tensor = heads.mask_predictor(heads.mask_head(pooled))
+    return logits[SPARE:, 1:].sigmoid()
+
+
+def _pool(pooler: Any, features: Mapping[str, Tensor], boxes: Tensor) -> Tensor:
+    """`pooler` has run once, which is when it finds its scales."""
+    maps = [each for name, each in features.items() if name in pooler.featmap_names]
+    regions = torch.cat([torch.zeros_like(boxes[:, :1]), boxes], 1)
+
+    def align(level: int, regions: Tensor) -> Tensor:
+        options = pooler.scales[level], *pooler.output_size, pooler.sampling_ratio, False
+        aligned: Tensor = torch.ops.torchvision.roi_align(maps[level], regions, *options)
+        return aligned
+
+    if len(maps) == 1:
+        return align(0, regions)
+    levels = _levels(pooler.map_levels, boxes)
+    members = [where_true(levels == level) for level in range(len(maps))]
+    pooled = torch.cat([align(level, regions[rows]) for level, rows in enumerate(members)])
+    order = torch.cat(members)
+    return pooled[torch.zeros_like(levels).scatter(0, order, torch.ones_like(order).cumsum(0) - 1)]
+
+
+def _levels(mapper: Any, boxes: Tensor) -> Tensor:
+    sides = ((boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])).sqrt()
+    levels: Tensor = (mapper.lvl0 + (sides / mapper.s0).log() / math.log(2) + mapper.eps).floor()
+    lowest: int = mapper.k_min
+    return levels.clamp(lowest, mapper.k_max).long() - lowest

@@ -1,0 +1,63 @@
+"""Load an artifact as a function from a list of arrays to a list of arrays."""
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlconform_reference.exporter.errors import ArtifactError, ExportError
+from mlconform_reference.exporter.formats import Format, parse_format, require_runtime
+from mlconform_reference.exporter.manifest import Manifest
+
+Array = NDArray[Any]
+Run = Callable[[Sequence[Array]], list[Array]]
+
+
+def load(folder: Path, manifest: Manifest) -> Run:
+    kind = parse_format(manifest.predictor_type)
+    require_runtime(kind.runtime, to_write=False)
+    try:
+        if kind.runtime == "onnx":
+            return _load_onnx(folder / kind.file)
+        return _load_torch(folder / kind.file, kind, "torchvision" in manifest.runtime)
+    except ExportError:
+        raise
+    except Exception as error:
+        versions = ", ".join(f"{name} {version}" for name, version in manifest.runtime.items())
+        raise ArtifactError(
+            f"Cannot load {folder / kind.file}, made for {versions}: {error}"
+        ) from error
+
+
+def _load_onnx(path: Path) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    # Idle threads would spin on the cores that resizing and pasting need.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [each.name for each in session.get_inputs()]
+    return lambda arrays: list(session.run(None, dict(zip(names, arrays, strict=True))))
+
+
+def _load_torch(path: Path, kind: Format, has_vision_operators: bool) -> Run:
+    import torch
+
+    if has_vision_operators:
+        import torchvision  # noqa: F401 (it registers them)
+    with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+        module = torch.export.load(file).module() if kind.runtime == "pt2" else torch.jit.load(file)
+
+    def run(arrays: Sequence[Array]) -> list[Array]:
+        # Copies, since a model may write into its input, and may return its own parameter.
+        tensors = [torch.from_numpy(np.array(array, order="C")) for array in arrays]
+        with torch.no_grad():
+            outputs = module(tensors) if kind.is_caffe2 else module(*tensors)
+        return [output.detach().numpy().copy() for output in outputs]
+
+    return run

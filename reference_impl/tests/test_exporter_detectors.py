@@ -1,0 +1,265 @@
+"""Exported Mask R-CNNs, against torchvision's own forward."""
+
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from pycocotools.coco import COCO
+from torchvision.models.detection import MaskRCNN
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+from torchvision.ops import box_iou
+
+from collector_jobs import start_python
+from mlconform_fixtures.detector import as_example, trained_mask_rcnn
+from mlconform_fixtures.shapes import make_scene
+from mlconform_reference.exporter import FORMATS, ArtifactError, ExportError, export, load_predictor
+from mlconform_reference.exporter.mask_rcnn.styles import Caffe2Style, TorchvisionStyle
+
+FLOAT_FORMATS = [name for name in FORMATS if name != "onnx_int8"]
+EXAMPLES = [make_scene(seed=seed).image for seed in range(4)]
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="module")
+def model(cache):
+    return trained_mask_rcnn(cache, min_size=128)
+
+
+@pytest.fixture(scope="module")
+def folders(model, tmp_path_factory):
+    examples = [make_scene(6, (128, 160), seed=seed).image for seed in range(4)]
+    return export(model, examples, tmp_path_factory.mktemp("exported"), FORMATS).exported
+
+
+@pytest.fixture(scope="module")
+def predictors(folders):
+    return {name: load_predictor(folder) for name, folder in folders.items()}
+
+
+def eager(model, scene):
+    with torch.no_grad():
+        (found,) = model([as_example(scene)[0]])
+    parts = found["boxes"], found["labels"] - 1, found["scores"], found["masks"][:, 0]
+    return dict(
+        zip(
+            ("boxes", "classes", "scores", "masks"),
+            map(np.array, (p.numpy() for p in parts)),
+            strict=True,
+        )
+    )
+
+
+def assert_same(got, expected):
+    assert {n: (a.dtype, a.shape) for n, a in got.items()} == {
+        n: (a.dtype, a.shape) for n, a in expected.items()
+    }
+    # By place, since two scores may be nearly tied.
+    ours, theirs = (np.argsort(each["boxes"] @ [1, 2.718, 0, 0]) for each in (got, expected))
+    for name, tolerance in {"boxes": 1e-2, "classes": 0, "scores": 1e-4, "masks": 1e-3}.items():
+        np.testing.assert_allclose(got[name][ours], expected[name][theirs], rtol=0, atol=tolerance)
+
+
+def test_the_fixture_finds_each_shape_of_the_dataset(mask_rcnn, coco_shapes):
+    coco = COCO(coco_shapes)
+    mask_rcnn.transform.min_size = (224,)
+
+    assert len(coco.imgs) == 5
+    for number, entry in coco.imgs.items():
+        scene, annotations = make_scene(4, (224, 224), seed=number - 1), coco.imgToAnns[number]
+        assert (
+            np.array(Image.open(coco_shapes.parent / "images" / entry["file_name"])) == scene.image
+        ).all()
+        assert (np.array([coco.annToMask(each) for each in annotations]) == scene.masks).all()
+        found = eager(mask_rcnn, scene)
+        overlaps, nearest = box_iou(*map(torch.tensor, (scene.boxes, found["boxes"]))).max(1)
+        assert overlaps.min() > 0.5
+        assert list(found["classes"][nearest] + 1) == [each["category_id"] for each in annotations]
+
+
+@pytest.mark.parametrize("name", FLOAT_FORMATS)
+@pytest.mark.parametrize(("shapes", "detections"), [(0, 0), (1, 1), (8, 8), (16, 12)])
+def test_it_matches_from_no_detection_to_the_cap(model, predictors, name, shapes, detections):
+    scene = make_scene(shapes, (128, 250), seed=9)
+
+    got = predictors[name](scene.image)
+
+    assert len(got["boxes"]) == detections
+    assert_same(got, eager(model, scene))
+
+
+@pytest.mark.parametrize("name", FLOAT_FORMATS)
+@settings(derandomize=True, deadline=None, max_examples=20, database=None)
+@given(height=st.integers(100, 170), width=st.integers(100, 330))
+def test_it_matches_in_the_frame_of_any_image(model, predictors, name, height, width):
+    scene = make_scene(4, (height, width), seed=5)
+
+    expected = eager(model, scene)
+
+    assert len(expected["boxes"])
+    assert_same(predictors[name](scene.image), expected)
+
+
+@pytest.mark.parametrize("name", ["pt2", "onnx", "torchscript"])
+def test_the_styles_agree_whatever_the_padding_holds(predictors, name):
+    image = as_example(make_scene(3, (70, 101), seed=2))[0].numpy()
+    data = np.ones((1, 3, 96, 128), np.float32)
+    data[0, :, :70, :101] = image
+
+    plain = predictors[name].run(image)
+    caffe2 = predictors[f"{name}@c2_ops"].run(data, np.array([[70, 101, 1]], np.float32))
+
+    assert list(plain) == ["boxes", "classes", "masks", "scores", "image_size"]
+    assert list(caffe2) == ["boxes", "scores", "classes", "masks"]
+    assert (sorted(plain["classes"]), list(plain["image_size"])) == ([0, 1, 2], [70, 101])
+    caffe2["masks"] = caffe2["masks"][range(3), plain["classes"]][:, None]
+    for output in caffe2:
+        np.testing.assert_allclose(caffe2[output], plain[output], atol=1e-4)
+
+
+def test_without_proposals_and_from_an_empty_example(cache, tmp_path):
+    model = trained_mask_rcnn(cache, rpn_score_thresh=0.5)
+    blank, scene = make_scene(0), make_scene(3, seed=7)
+    images, _ = model.transform([as_example(blank)[0]])
+    assert not len(model.rpn(images, {"0": model.backbone(images.tensors)})[0][0])
+
+    with pytest.warns(UserWarning, match="heads went unchecked"):
+        report = export(model, [blank.image], tmp_path, FORMATS[::2], skip_if_fail=True)
+
+    assert "int8 has no ranges" in report.failed["onnx_int8"]
+    assert list(report.exported) == ["pt2", "onnx", "torchscript"]
+    for predictor in map(load_predictor, report.exported.values()):
+        assert_same(predictor(blank.image), eager(model, blank))
+        assert_same(predictor(scene.image), eager(model, scene))
+
+
+def test_a_feature_pyramid(tmp_path):
+    torch.manual_seed(0)
+    backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None)
+    options = {"rpn_post_nms_top_n_test": 40, "box_detections_per_img": 8, "box_score_thresh": 0}
+    model = MaskRCNN(backbone, 4, min_size=288, max_size=400, **options).eval()
+    scene = make_scene(9, (150, 173))
+    # So that proposals of all sizes, and so of all levels, are among the best.
+    torch.nn.init.normal_(model.rpn.head.bbox_pred.weight, std=0.1)
+
+    report = export(model, [EXAMPLES[0]], tmp_path, ["onnx", "pt2"])
+
+    for folder in report.exported.values():
+        assert_same(load_predictor(folder)(scene.image), eager(model, scene))
+
+
+def test_int8_has_small_weights_and_finds_the_same_shapes(model, predictors, folders):
+    import onnx
+
+    weights = onnx.load(folders["onnx_int8"] / "model.onnx").graph.initializer
+    small = sum(np.prod(each.dims) for each in weights if each.data_type == onnx.TensorProto.INT8)
+    assert small > 0.9 * sum(each.numel() for each in model.parameters())
+    for seed in range(20, 25):
+        scene = make_scene(5, (128, 160), seed=seed)
+        got, expected = predictors["onnx_int8"](scene.image), eager(model, scene)
+        overlaps, nearest = box_iou(*map(torch.tensor, (expected["boxes"], got["boxes"]))).max(1)
+        assert overlaps.min() > 0.5
+        assert (got["classes"][nearest] == expected["classes"]).all()
+
+
+@pytest.mark.parametrize(("name", "hidden"), [("onnx", "torch"), ("pt2", "mlconform_fixtures")])
+def test_a_moved_folder_loads_in_a_fresh_process(folders, tmp_path, name, hidden):
+    shutil.copytree(folders[name], tmp_path / "moved é")
+    Image.fromarray(make_scene(3, (128, 128)).image).save(tmp_path / "scene.png")
+    code = (
+        f"import sys; sys.modules[{hidden!r}] = None\n"
+        "from mlconform_reference.exporter import load_predictor\n"
+        "print(*sorted(load_predictor('moved é')('scene.png')['classes']))"
+    )
+
+    assert (
+        start_python("-c", code, cwd=tmp_path, stdout=subprocess.PIPE).communicate()[0] == "0 1 2\n"
+    )
+
+
+def test_the_manifest_describes_the_artifact(folders):
+    manifest = json.loads((folders["pt2@c2_ops"] / "predictor_info.json").read_text())
+
+    assert manifest["format"] == 1
+    assert manifest["outputs"][3] == {
+        "name": "masks",
+        "dtype": "float32",
+        "shape": ["N", 3, 14, 14],
+    }
+    assert manifest["conventions"]["resize"] == {
+        "min_size": 128,
+        "max_size": 256,
+        "fixed_size": None,
+    }
+    assert (list(manifest["runtime"]), list(manifest["files"])) == (
+        ["torch", "torchvision"],
+        ["model.pt2"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("model.onnx", None, "Cannot read .*model.onnx"),
+        ("model.onnx", lambda content: content[:-1], "model.onnx is damaged"),
+        ("predictor_info.json", None, "Cannot read .*predictor_info.json"),
+        ("predictor_info.json", lambda content: content[:-9], "predictor_info.json is damaged"),
+        (
+            "predictor_info.json",
+            lambda c: c.replace(b'"format": 1', b'"format": 2'),
+            "has format 2",
+        ),
+    ],
+)
+def test_a_damaged_artifact_is_named(folders, tmp_path, file, damage, message):
+    path = shutil.copytree(folders["onnx"], tmp_path / "copy") / file
+    content = path.read_bytes()
+    path.unlink()
+    if damage:
+        path.write_bytes(damage(content))
+
+    with pytest.raises(ArtifactError, match=message):
+        load_predictor(path.parent)
+
+
+def test_images_in_other_forms(predictors):
+    predictor, image = predictors["onnx"], make_scene(3, (128, 128)).image
+    turned = Image.fromarray(np.rot90(image))
+    turned.getexif()[0x0112] = 6  # A camera's note to turn it back.
+
+    for form in (
+        image / 255,
+        image.astype(np.uint16) * 257,
+        Image.fromarray(image).convert("RGBA"),
+        turned,
+    ):
+        assert_same(predictor(form), predictor(image))
+    assert predictor(image[..., 0])["masks"].shape[1:] == (128, 128)
+    with pytest.raises(ValueError, match="floats from 0 to 1"):
+        predictor(image.astype(np.float32))
+    with pytest.raises(ValueError, match=r"the shape \(3, 128, 128\)"):
+        predictor(image.transpose(2, 0, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "style"), [("torchscript", TorchvisionStyle), ("torchscript@c2_ops", Caffe2Style)]
+)
+def test_a_wrong_export_pass_is_not_published(mask_rcnn, tmp_path, monkeypatch, name, style):
+    forward = style.forward
+    monkeypatch.setattr(
+        style, "forward", lambda *given: (forward(*given)[0] + 1, *forward(*given)[1:])
+    )
+
+    with pytest.raises(ExportError, match=r"0 of its \d+ detections match"):
+        export(mask_rcnn, EXAMPLES, tmp_path, [name])
+
+    assert [path.name for path in tmp_path.iterdir()] == [".lock"]
