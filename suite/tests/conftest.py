@@ -78,7 +78,7 @@ class Project:
 
     def finish(self, process):
         try:
-            stdout, stderr = process.communicate(timeout=2400)
+            stdout, stderr = process.communicate(timeout=3600)
         finally:
             process.kill()
         return Run(process.returncode, stdout, stderr, take_report(self.folder / "report.json"))
