@@ -29,7 +29,8 @@ def test_gives_a_job_the_latest_stats(collectors: Collectors) -> None:
     opened = collectors.open({f"item-{n}": {"f": 100.0 + n, "g": 50.0 + n} for n in range(4)})
     latest: dict[str, dict[str, Stat]] = {}
 
-    for cost in (20.0, 30.0, 40.0):
+    # Falling, so that they also move a baseline that is the lowest cost so far.
+    for cost in (40.0, 30.0, 20.0):
         collected = opened.collect(rest=[Cost(cost)])
 
         for start in collected.log.events("start"):
