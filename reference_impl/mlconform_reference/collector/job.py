@@ -52,7 +52,7 @@ class Result(NamedTuple):
 
 
 Packed = tuple[Any, ...]
-"""A task or a result on its way. Plain tuples pickle in a fifth of the time of named ones."""
+"""A task or a result on its way. Plain tuples pickle faster than named ones."""
 
 
 def pack_task(module: LoadedModule, stats: Mapping[str, Stat], seed: int) -> Packed:

@@ -2,12 +2,12 @@
 
 import contextlib
 import ctypes
-import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from mlconform_reference._files import sync
 from mlconform_reference.exporter import manifest
 from mlconform_reference.exporter.errors import ExportError
 
@@ -25,9 +25,9 @@ def replacing(folder: Path) -> Iterator[Path]:
     try:
         yield draft
         for path in [*draft.iterdir(), draft]:
-            _sync(path)
+            sync(path)
         _exchange(draft, folder)
-        _sync(folder.parent)
+        sync(folder.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -52,11 +52,3 @@ def _exchange(draft: Path, folder: Path) -> None:
         earlier = folder.rename(draft.with_suffix(".earlier"))
         draft.rename(folder)
         earlier.rename(draft)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,5 +1,6 @@
 """From C and C++ sources to a corpus of bitcode that no inliner has seen."""
 
+import functools
 import json
 import os
 import shlex
@@ -38,10 +39,13 @@ def build_corpus(
     folder = Path(folder)
     files, earlier = _by_name(sources), _names_so_far(folder)
     built = Built([], [], [])
+    clang = [toolchain.clang, "-Oz", *flags, "-c"]
+    # The same for every source. Asked within `add`, so that bad flags fail each by its name.
+    arguments = functools.cache(lambda: _backend_arguments(clang))
 
     def add(name: str) -> None:
         try:
-            _add(files[name], folder / name, toolchain, flags)
+            _add(files[name], folder / name, clang, arguments())
         except (CollectorError, OSError) as error:
             kept = "\nThe corpus keeps the earlier module of that name." if name in earlier else ""
             built.failures.append(Failure(name, "failed", f"{error}{kept}"))
@@ -88,9 +92,7 @@ def _names_so_far(folder: Path) -> set[str]:
     return set(description["modules"])
 
 
-def _add(source: Path, stem: Path, toolchain: Toolchain, flags: Sequence[str]) -> None:
-    clang = [toolchain.clang, "-Oz", *flags, "-c"]
-    arguments = _backend_arguments(clang)
+def _add(source: Path, stem: Path, clang: Sequence[str], arguments: Sequence[str]) -> None:
     # In a folder of its own, with whatever else the flags make clang write.
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "module.bc")

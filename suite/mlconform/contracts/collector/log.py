@@ -46,7 +46,6 @@ def living(processes: Iterable[Process]) -> list[Process]:
 
 
 class Event(NamedTuple):
-    kind: str
     item: str
     process: Process
     thread: Process
@@ -77,7 +76,7 @@ class Log:
     def events(self, kind: str) -> list[Event]:
         lines = (line for line in _lines(self.folder / "events") if line.startswith(f'["{kind}"'))
         return [
-            Event(kind, item, Process(*process), Process(*thread), facts)
+            Event(item, Process(*process), Process(*thread), facts)
             for _, item, process, thread, facts in map(json.loads, lines)
         ]
 
