@@ -277,11 +277,16 @@ print(later.result(), len(wait([lost], timeout=3).not_done))
         assert line == "1 1"
 
 
-def test_col_28_jobs_wait_behind_a_stuck_one():
+def test_col_28_jobs_wait_behind_a_stuck_one(tmp_path):
     script = """
-print(len(wait(schedule("time.sleep(600)", *["1"] * 11), timeout=3).not_done))
+# The second worker is held until all jobs are dealt, or it would take some of the first one's.
+os.mkfifo(gate := GATE)
+futures = schedule("time.sleep(600)", f"open({gate!r}).read()", *["1"] * 10)
+open(gate, "w").close()
+wait(futures[1::2])
+print(len(wait(futures, timeout=3).not_done))
 """
-    with answer_of(script) as (unfinished, _):
+    with answer_of(script.replace("GATE", repr(str(tmp_path / "gate")))) as (unfinished, _):
         assert unfinished == "6"
 
 
