@@ -34,9 +34,15 @@ class CaseKey(NamedTuple):
     device: Device
 
 
+PART_OF = "/"
+"""Between a case and one part of the target on which it ran, as in "sweep/onnx"."""
+
+
 class Finding(NamedTuple):
     outcome: Outcome
     message: str = ""
+    parts: tuple[tuple[str, Outcome, str], ...] = ()
+    """Of a case that runs on each part of a target, such as each format: those that did not pass."""
 
 
 def worst(findings: Iterable[Finding]) -> Finding:

@@ -42,7 +42,7 @@ def test_fault_is_caught(check, fault):
     cases = [case for result in run.report["results"] for case in result["cases"]]
     # An exception would only show that the fault is badly written.
     failed = {
-        case["name"]
+        case["name"].partition("/")[0]
         for case in cases
         if case["outcome"] == "failed"
         and (

@@ -1,10 +1,11 @@
 """The ways in which a check ends without passing."""
 
 import traceback
+from collections.abc import Mapping
 from typing import ClassVar
 
 from mlconform.errors import ProtocolError
-from mlconform.outcome import Finding, Outcome
+from mlconform.outcome import Finding, Outcome, worst
 
 
 class Signal(Exception):
@@ -51,6 +52,14 @@ class Vacuous(Signal):
     outcome = Outcome.ERROR
 
 
+class PartsFailed(Exception):
+    """What came of each part of the target that did not pass, by its name."""
+
+    def __init__(self, findings: Mapping[str, Finding]) -> None:
+        parts = tuple((name, each.outcome, each.message) for name, each in findings.items())
+        self.finding = worst(findings.values())._replace(parts=parts)
+
+
 def require(condition: object, expectation: str) -> None:
     """State what must be true of a check's input for its comparison to mean anything."""
     if not condition:
@@ -59,6 +68,8 @@ def require(condition: object, expectation: str) -> None:
 
 def classify(error: BaseException) -> Finding:
     """Only a signal can blame the code under test: any other exception is the suite's."""
+    if isinstance(error, PartsFailed):
+        return error.finding
     if isinstance(error, Signal):
         return Finding(error.outcome, "\n".join([str(error), *getattr(error, "__notes__", ())]))
     if isinstance(error, ProtocolError):

@@ -71,8 +71,9 @@ def rerun_command(settings: Settings, key: CaseKey) -> str:
 
 def finding_in(report: pytest.TestReport) -> tuple[CaseKey, Finding] | None:
     if fields := getattr(report, _REPORT_ATTRIBUTE, None):
-        requirement, case, device, outcome, message = fields
-        return CaseKey(requirement, case, device), Finding(Outcome(outcome), message)
+        requirement, case, device, outcome, message, parts = fields
+        parts = tuple((name, Outcome(each), text) for name, each, text in parts)
+        return CaseKey(requirement, case, device), Finding(Outcome(outcome), message, parts)
     return None
 
 
@@ -84,17 +85,22 @@ def pytest_runtest_makereport(
     planned = item.stash.get(PLANNED_CASE, None)
     if planned is None or (call.excinfo is None and call.when != "call"):
         return report
-    outcome, message = _finding(call)
-    # Plain text in a list crosses xdist, which cannot send a lone surrogate.
-    message = message.encode(errors="backslashreplace").decode()
-    setattr(report, _REPORT_ATTRIBUTE, [*planned.key, outcome.value, message])
+    finding = _finding(call)
+    outcome, message = finding.outcome, _sendable(finding.message)
+    parts = [[name, each.value, _sendable(text)] for name, each, text in finding.parts]
+    setattr(report, _REPORT_ATTRIBUTE, [*planned.key, outcome.value, message, parts])
     if outcome.skipped:
         call.excinfo = None  # Nothing for --pdb to stop at.
         report.outcome = "skipped"
         report.longrepr = (str(item.path), (item.location[1] or 0) + 1, printable(message))
     elif outcome is not Outcome.PASSED:
-        _show_failure(report, planned, Finding(outcome, message), item.config.stash[SETTINGS])
+        _show_failure(report, planned, finding, item.config.stash[SETTINGS])
     return report
+
+
+def _sendable(text: str) -> str:
+    """Plain text in a list crosses xdist, which cannot send a lone surrogate."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _finding(call: pytest.CallInfo[None]) -> Finding:
@@ -112,11 +118,17 @@ def _show_failure(
     report: pytest.TestReport, planned: PlannedCase, finding: Finding, settings: Settings
 ) -> None:
     key = planned.key
-    case = CaseResult(key.case, finding.outcome, finding.message, planned.known_reason)
+    cases = [
+        CaseResult(part.key.case, each.outcome, _sendable(each.message), part.known_reason)
+        for part, each in planned.split(finding)
+        if each.outcome is not Outcome.PASSED and not each.outcome.skipped
+    ]
     rerun = rerun_command(settings, key)
-    report.longrepr = "\n".join(describe_failure(key.requirement, [case], rerun, name_cases=False))
+    lines = describe_failure(key.requirement, cases, rerun, name_cases=bool(finding.parts))
+    report.longrepr = "\n".join(lines)
+    known = all(case.known_reason for case in cases) and cases[0].known_reason
     report.outcome = "failed"
     tolerated = find_requirement(key.requirement).level is Level.SHOULD and not settings.strict
-    if finding.outcome.broke and (planned.known_reason or tolerated):
+    if finding.outcome.broke and (known or tolerated):
         report.outcome = "skipped"
-        report.wasxfail = printable(planned.known_reason or "a SHOULD, and the run is not strict")
+        report.wasxfail = printable(known or "a SHOULD, and the run is not strict")

@@ -7,7 +7,7 @@ from typing import Protocol
 from mlconform.adapter import Device
 from mlconform.checking.declare import checks_of
 from mlconform.errors import UsageError
-from mlconform.outcome import CaseKey, Finding, Outcome
+from mlconform.outcome import PART_OF, CaseKey, Finding, Outcome
 from mlconform.report.plan import Plan, PlannedCase, Profile
 from mlconform.settings import Settings
 from mlconform.spec import specs
@@ -78,8 +78,13 @@ def _cases(
             for device in devices:
                 key = CaseKey(check.requirement.id, case.name, device)
                 reasons = (k.reason for k in settings.known_failures if k.covers(key, profile))
+                parts = {
+                    k.part: k.reason
+                    for k in settings.known_failures
+                    if k.part and k.covers(key._replace(case=case.name + PART_OF + k.part), profile)
+                }
                 yield PlannedCase(
-                    key, check.per_device, key in selected, settled, next(reasons, None)
+                    key, check.per_device, key in selected, settled, next(reasons, None), parts
                 )
 
 

@@ -19,6 +19,7 @@ from mlconform.report.model import (
     Report,
     Result,
     Verdict,
+    need_names,
 )
 from mlconform.report.plan import Plan, PlannedCase
 from mlconform.spec import Level, Requirement, find_requirement, specs
@@ -49,8 +50,9 @@ def judge(
     rerun: Callable[[CaseKey], str],
 ) -> Report:
     cases = [
-        _Case(planned, find_requirement(key.requirement), findings.get(key) or _unreported(planned))
+        _Case(part, find_requirement(key.requirement), finding)
         for key, planned in plan.cases.items()
+        for part, finding in planned.split(findings.get(key) or _unreported(planned))
     ]
     groups: dict[tuple[str, Device], list[_Case]] = defaultdict(list)
     for case in cases:
@@ -102,7 +104,7 @@ def _result(group: Sequence[_Case], rerun: str) -> Result:
     outcome = worst(case.finding for case in group).outcome
     # What is new comes first: a known case must not hide it.
     lead = min((c for c in cases if c.outcome is outcome), key=lambda c: bool(c.known_reason))
-    names_case = len(cases) > 1 and not outcome.skipped and lead.message
+    names_case = need_names(cases) and not outcome.skipped and lead.message
     requirement = group[0].requirement
     return Result(
         requirement=requirement.id,

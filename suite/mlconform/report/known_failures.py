@@ -11,7 +11,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from mlconform.adapter import DEVICES
 from mlconform.checking.declare import cases_of
 from mlconform.errors import UsageError, unknown
-from mlconform.outcome import CaseKey
+from mlconform.outcome import PART_OF, CaseKey
 from mlconform.report.plan import Profile
 from mlconform.spec import Requirement, find_requirement
 
@@ -30,10 +30,14 @@ class KnownFailure:
     def covers(self, key: CaseKey, profile: Profile) -> bool:
         return (
             key.requirement == self.requirement
-            and self.case in (None, key.case)
+            and self.case in (None, key.case, key.case.partition(PART_OF)[0])
             and self.device in (None, key.device)
             and self._covers_version(profile)
         )
+
+    @property
+    def part(self) -> str:
+        return (self.case or "").partition(PART_OF)[2]
 
     def _covers_version(self, profile: Profile) -> bool:
         if self.versions is None:
@@ -94,9 +98,10 @@ def _entry(requirement: Requirement, table: object) -> KnownFailure:
     cases = [case.name for case in cases_of(requirement)]
     for key, choices in (("device", DEVICES), ("case", cases)):
         if key in table:
-            table[key] = table[key].strip().lower()
-            if table[key] not in choices:
-                raise UsageError(unknown(key, table[key], choices))
+            name, mark, part = table[key].strip().partition(PART_OF)
+            if name.lower() not in choices or (mark and (key == "device" or not part)):
+                raise UsageError(unknown(key, table[key].strip().lower(), choices))
+            table[key] = name.lower() + mark + part
     try:
         SpecifierSet(table.get("versions", ""))
     except InvalidSpecifier:

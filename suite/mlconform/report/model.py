@@ -1,11 +1,11 @@
 """The report. Its fields are the JSON format: see `schema.json`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 
 from mlconform.adapter import Device
-from mlconform.outcome import Outcome
+from mlconform.outcome import PART_OF, Outcome
 from mlconform.spec import Level
 
 
@@ -89,3 +89,8 @@ class Report:
     @property
     def exit_status(self) -> ExitStatus:
         return max((problem.status for problem in self.problems), default=ExitStatus.OK)
+
+
+def need_names(cases: Sequence[CaseResult]) -> bool:
+    """Whether a message must say which of a requirement's cases it is about."""
+    return len(cases) > 1 or PART_OF in cases[0].name

@@ -1,10 +1,11 @@
 """What a run knows before its first check: the target's declarations and the cases."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from mlconform.adapter import Device
-from mlconform.outcome import CaseKey, Finding
+from mlconform.outcome import PART_OF, CaseKey, Finding, Outcome
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,20 @@ class PlannedCase:
     """The result, if it is certain without running the case."""
     known_reason: str | None = None
     """Why the case is expected to break."""
+    known_parts: Mapping[str, str] = field(default_factory=dict)
+    """The same for single parts of it."""
+
+    def split(self, finding: Finding) -> list[tuple[Self, Finding]]:
+        """Each part that did not pass, or is expected not to, counts as a case of its own."""
+        parts = {name: Finding(outcome, message) for name, outcome, message in finding.parts}
+        if parts or finding.outcome in (Outcome.PASSED, Outcome.UNSUPPORTED):
+            rest = Finding(Outcome.PASSED) if parts else finding
+            parts = dict.fromkeys(self.known_parts, rest) | parts
+        return [(self._part(name), each) for name, each in parts.items()] or [(self, finding)]
+
+    def _part(self, name: str) -> Self:
+        key = self.key._replace(case=f"{self.key.case}{PART_OF}{name}")
+        return replace(self, key=key, known_reason=self.known_parts.get(name, self.known_reason))
 
 
 @dataclass(frozen=True)

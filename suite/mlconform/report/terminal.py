@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mlconform.outcome import Outcome
-from mlconform.report.model import CaseResult, Conformance, Report, Result, Verdict
+from mlconform.report.model import CaseResult, Conformance, Report, Result, Verdict, need_names
 from mlconform.spec import Level, find_requirement
 
 _VERDICT_COLOURS = {
@@ -80,7 +80,7 @@ def _failure(result: Result, details: bool) -> Iterator[Line]:
     if not cases:
         return
     heading, *body = describe_failure(
-        result.requirement, cases, result.rerun, name_cases=len(result.cases) > 1
+        result.requirement, cases, result.rerun, name_cases=need_names(result.cases)
     )
     where = "" if result.device == "cpu" else f" (on {result.device})"
     yield Line(heading + where, "red" if result.level is Level.MUST else "yellow")
