@@ -42,7 +42,7 @@ class Finding(NamedTuple):
     outcome: Outcome
     message: str = ""
     parts: tuple[tuple[str, Outcome, str], ...] = ()
-    """Of a case that runs on each part of a target, such as each format: those that did not pass."""
+    """Of a case that runs per part of a target, such as per format: those that did not pass."""
 
 
 def worst(findings: Iterable[Finding]) -> Finding:

@@ -18,6 +18,7 @@ from mlconform_reference.exporter.mask_rcnn.boxes import (
 )
 
 _SMALLEST_SIDE = 0.01
+_TRIED_PER_DETECTION = 40
 
 
 def detect(
@@ -27,10 +28,30 @@ def detect(
     logits, deltas = heads.box_predictor(
         heads.box_head(_pool(heads.box_roi_pool, features, proposals))
     )
-    classes = logits.shape[1] - 1
-    scores = logits.softmax(1)[:, 1:]
-    chosen = after_spares(where_true(((scores > heads.score_thresh) & is_real[:, None]).flatten()))
-    rows, kinds = chosen // classes, chosen % classes
+    scores, cap = logits.softmax(1)[:, 1:], heads.detections_per_img
+    is_candidate = (scores > heads.score_thresh) & is_real[:, None]
+
+    def best_of(chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return _select(heads, chosen, scores, deltas, proposals, size)
+
+    if scores.numel() > 2 * (few := _TRIED_PER_DETECTION * cap):
+        # Suppression takes the square of the candidates' number, and a box is suppressed only by
+        # a better one. So if the best few fill the cap, no lower score can be in the result.
+        _, kept, _ = best_of(is_candidate & (scores >= _kth(scores.flatten(), few)))
+        is_candidate = is_candidate & (scores >= _kth(torch.cat([kept, torch.zeros(cap)]), cap))
+    return best_of(is_candidate)
+
+
+def _kth(scores: Tensor, k: int) -> Tensor:
+    return scores.topk(k).values[-1]
+
+
+def _select(
+    heads: Any, flags: Tensor, scores: Tensor, deltas: Tensor, proposals: Tensor, size: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`flags` and `scores` are by proposal and class."""
+    chosen = after_spares(where_true(flags.flatten()))
+    rows, kinds = chosen // scores.shape[1], chosen % scores.shape[1]
     deltas = deltas[:, 4:].reshape(-1, 4)[chosen]
     boxes = clip(decode(deltas, proposals[rows], heads.box_coder), size)
     counts = is_at_least(boxes, _SMALLEST_SIDE) & (torch.ones_like(chosen).cumsum(0) > SPARE)

@@ -1,0 +1,26 @@
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from mlconform.adapter import Device
+from mlconform.contracts.exporter.harness import Exporter, Exporters
+from mlconform.contracts.exporter.protocol import ExporterAdapter
+
+
+@pytest.fixture(scope="session")
+def exporters() -> Iterator[Exporters]:
+    """One per device for the whole process."""
+    with tempfile.TemporaryDirectory() as folder:
+        made: dict[Device, Exporter] = {}
+        yield lambda adapter, device: made.setdefault(
+            device, Exporter(adapter, device, Path(folder))
+        )
+
+
+@pytest.fixture
+def exporter(adapter: ExporterAdapter[Any], device: Device, exporters: Exporters) -> Exporter:
+    """A check that names no device is filed under the CPU, which a framework may not run on."""
+    return exporters(adapter, device if device in adapter.devices else adapter.devices[0])

@@ -1,0 +1,192 @@
+"""One adapter on one device. Exports are slow, so it keeps them for all checks of a process."""
+
+import functools
+import inspect
+import tempfile
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
+
+from mlconform.adapter import Device, device_names
+from mlconform.checking.boundary import call
+from mlconform.checking.compare import Arrays, received
+from mlconform.checking.signals import (
+    NotApplicable,
+    PartsFailed,
+    Signal,
+    Violation,
+    classify,
+    require,
+)
+from mlconform.contracts.exporter.exports import Action, Export, run_export
+from mlconform.contracts.exporter.matching import Matcher
+from mlconform.contracts.exporter.protocol import ExporterAdapter, Format, Predictor, Request
+from mlconform.contracts.exporter.samples import Samples, copied
+from mlconform.errors import ProtocolError
+
+_Value = TypeVar("_Value")
+
+
+class Loaded(NamedTuple):
+    predictor: Predictor
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        return self.on_own_memory(copied(inputs))
+
+    def on_own_memory(self, inputs: Arrays) -> Arrays:
+        def predictor() -> Arrays:
+            return self.predictor(inputs)
+
+        return received(call(predictor), "What a predictor returned")
+
+
+class Exporter:
+    def __init__(self, adapter: ExporterAdapter[Any], device: Device, folder: Path) -> None:
+        self.adapter = adapter
+        self.device = device
+        self.formats = tuple(adapter.formats)
+        self.samples = Samples(adapter, device)
+        self._folder = folder
+        self._kept: dict[Hashable, Any] = {}
+
+    def has(self, capability: str) -> bool:
+        return capability in self.adapter.capabilities
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._folder))
+
+    def once(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+        """What `make` gave, or raised, the first time."""
+        if key not in self._kept:
+            try:
+                self._kept[key] = make()
+            except (Signal, ProtocolError) as error:
+                self._kept[key] = error
+        if isinstance(self._kept[key], Exception):
+            raise self._kept[key]
+        return cast(_Value, self._kept[key])
+
+    def of_model(self, model: Any) -> Action:
+        def export(request: Request) -> Any:
+            return self.adapter.export(model, request)
+
+        return export
+
+    def export(
+        self, action: Action, formats: Sequence[Format] | None = None, **options: Any
+    ) -> Export:
+        return run_export(
+            action, self._request(formats, options), together=self.has("multi_format")
+        )
+
+    def attempt(
+        self, action: Action, formats: Sequence[Format] | None = None, **options: Any
+    ) -> Export:
+        """An export that may be refused, in which one format's refusal hides no other's result."""
+        if self.has("skip"):
+            export = self.export(action, formats, skip_failures=True, **options)
+            if not export.errors:
+                return export
+        return run_export(action, self._request(formats, options), together=False)
+
+    def _request(self, formats: Sequence[Format] | None, options: dict[str, Any]) -> Request:
+        names = [form.name for form in formats or self.formats]
+        return Request(
+            names, **{"folder": self.new_folder(), "example": self.samples.example} | options
+        )
+
+    def standard(self) -> Export:
+        """Of `make_model(0)` and the example, in all formats. A check leaves it as it was."""
+        return self.once("standard", lambda: self.export(self.of_model(self.standard_model())))
+
+    def standard_model(self) -> Any:
+        return self.once("standard model", self.samples.model)
+
+    def served(self, form: Format) -> Loaded:
+        return self.once(("served", form.name), lambda: self.load(form, self.standard().path(form)))
+
+    def load(self, form: Format, path: Path, device: Device | None = None) -> Loaded:
+        device = device or self.device_for(form)
+        loaded = self.load_anywhere(form, path, device)
+        if {device, self.device} != {"cpu"}:
+            self._assert_answers_on(device, loaded.predictor)
+        return loaded
+
+    def device_for(self, form: Format) -> Device:
+        return self.device if self.device in form.devices else form.devices[0]
+
+    def load_anywhere(self, form: Format, path: Path, device: Device) -> Loaded:
+        """Without asking whether it went where it was told to."""
+        if not callable(predictor := call(self.adapter.load, form.name, path, device)):
+            raise ProtocolError(f"load() returned {predictor!r:.80}. Return a function of inputs.")
+        return Loaded(predictor)
+
+    def _assert_answers_on(self, device: Device, predictor: Predictor) -> None:
+        places = call(self.adapter.output_devices, predictor, copied(self.samples.probe))
+        if (names := device_names(places, "output_devices()")) != {device}:
+            raise Violation(f"devices of the outputs: got {sorted(names)}, expected ['{device}']")
+
+    def matcher(self, form: Format) -> Matcher:
+        return Matcher(form, self.samples.per_detection)
+
+    def require_two_models(self, form: Format) -> None:
+        probe = self.samples.probe
+        first, second = self.samples.eager(probe), self.samples.eager(probe, self.samples.model(1))
+        matcher = self.matcher(form if is_float(form) else Format(form.name))
+        require(not matcher.is_same(first, second), "the models of seeds 0 and 1 differ")
+
+    def assert_matches_eager(self, form: Format, inputs: Arrays, when: str) -> None:
+        got = self.served(form)(inputs)
+        self.matcher(form).assert_follows(
+            got=got, oracle=self.samples.eager, inputs=inputs, when=when
+        )
+
+    def assert_serves_as_usual(self, form: Format, path: Path, when: str) -> None:
+        """Like the standard artifact, so that what is wrong with both is blamed only once."""
+        inputs, matcher = self.samples.probe, self.matcher(form)
+        got = self.load(form, path)(inputs)
+        if not matcher.is_same(got, self.samples.eager(inputs)):
+            matcher.assert_follows(got=got, oracle=self.served(form), inputs=inputs, when=when)
+
+
+Exporters = Callable[[ExporterAdapter[Any], Device], Exporter]
+
+
+def is_float(form: Format) -> bool:
+    """The values of an int8 format are judged by its declared quality alone."""
+    return form.int8_quality is None
+
+
+def float_formats(exporter: Exporter) -> list[Format]:
+    return list(filter(is_float, exporter.formats))
+
+
+def per_format(
+    *conditions: Callable[[Format], object],
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Run a check with each format that meets the conditions as its `form`."""
+
+    def decorate(check: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(check)
+        def each(exporter: Exporter, **arguments: object) -> None:
+            findings = {}
+            excuse: NotApplicable | None = NotApplicable("The target has no such format.")
+            for form in (f for f in exporter.formats if all(test(f) for test in conditions)):
+                try:
+                    check(exporter, form, **arguments)
+                    excuse = None
+                except NotApplicable as reason:
+                    excuse = excuse and reason
+                except (Signal, ProtocolError) as error:
+                    findings[form.name] = classify(error)
+            if findings:
+                raise PartsFailed(findings)
+            if excuse:
+                raise excuse
+
+        signature = inspect.signature(check)
+        others = [value for name, value in signature.parameters.items() if name != "form"]
+        each.__dict__["__signature__"] = signature.replace(parameters=others)
+        return each
+
+    return decorate

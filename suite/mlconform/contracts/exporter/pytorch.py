@@ -1,0 +1,67 @@
+"""The part of an exporter's adapter that is the same for every model of PyTorch."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+from torch import nn
+
+from mlconform.adapter import Device
+from mlconform.checking.compare import Arrays
+from mlconform.contracts.exporter.protocol import ExporterAdapter
+
+__all__ = ["MODEL_CAPABILITIES", "TorchAdapter", "torch_device"]
+
+MODEL_CAPABILITIES = frozenset({"framework_state", "snapshot"})
+"""What can be read of any PyTorch model. Add `modes` if train mode changes its outputs."""
+
+
+def torch_device(device: Device) -> torch.device:
+    return torch.device({"cpu": "cpu", "gpu": "cuda", "tpu": "xla"}[device])
+
+
+class TorchAdapter(ExporterAdapter[nn.Module]):
+    capabilities: Collection[str] = MODEL_CAPABILITIES
+    devices: Sequence[Device] = ("cpu",)
+
+    def why_absent(self, device: Device) -> str | None:
+        if device != "gpu":
+            return super().why_absent(device)
+        if not torch.cuda.is_available():
+            return "torch finds no CUDA device"
+        # The tolerances are those of float32.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        return None
+
+    def model_devices(self, model: nn.Module) -> Collection[str]:
+        kinds = {tensor.device.type for tensor in model.state_dict().values()}
+        return {{"cuda": "gpu", "xla": "tpu"}.get(kind, kind) for kind in kinds}
+
+    def snapshot(self, model: nn.Module) -> Arrays:
+        tensors = dict([*model.named_parameters(), *model.named_buffers()])
+        for name, parameter in model.named_parameters():
+            tensors[f"{name}.requires_grad"] = torch.tensor(parameter.requires_grad)
+        for name, module in model.named_modules():
+            tensors[f"{name}.training".lstrip(".")] = torch.tensor(module.training)
+        return {
+            name: (each.double() if each.dtype == torch.bfloat16 else each).numpy(force=True)
+            for name, each in tensors.items()
+        }
+
+    def set_training(self, model: nn.Module) -> None:
+        """All but its first layer, which stays in eval mode as a frozen one does."""
+        model.train()
+        layers = (
+            each for each in model.modules() if each is not model and not list(each.children())
+        )
+        for layer in layers:
+            if not isinstance(layer, nn.Dropout | nn.modules.batchnorm._BatchNorm):
+                layer.eval()
+                break
+
+    def framework_state(self) -> Mapping[str, object]:
+        return {
+            "torch's random state": torch.get_rng_state().numpy().tobytes(),
+            "grad mode": torch.is_grad_enabled(),
+            "the number of threads": torch.get_num_threads(),
+            "the default dtype": torch.get_default_dtype(),
+        }
