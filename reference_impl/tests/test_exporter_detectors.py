@@ -16,7 +16,7 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import box_iou
 
 from collector_jobs import start_python
-from mlconform_fixtures.detector import as_example, trained_mask_rcnn
+from mlconform_fixtures.detector import as_example, tiny_mask_rcnn, trained_mask_rcnn
 from mlconform_fixtures.shapes import make_scene
 from mlconform_reference.exporter import FORMATS, ArtifactError, ExportError, export, load_predictor
 from mlconform_reference.exporter.mask_rcnn.styles import Caffe2Style, TorchvisionStyle
@@ -155,6 +155,23 @@ def test_a_feature_pyramid(tmp_path):
 
     for folder in report.exported.values():
         assert_same(load_predictor(folder)(scene.image), eager(model, scene))
+
+
+@pytest.mark.parametrize("growth", [0, 20])
+def test_many_candidates_give_the_same_detections(tmp_path, growth):
+    """Where the likeliest class's boxes all fill the image, the best few do not fill the cap."""
+    torch.manual_seed(0)
+    options = {"box_score_thresh": 0, "box_detections_per_img": 2}
+    model = tiny_mask_rcnn(rpn_nms_thresh=1.0, rpn_post_nms_top_n_test=300, **options).eval()
+    model.roi_heads.box_predictor.cls_score.bias.data[1] = 3
+    model.roi_heads.box_predictor.bbox_pred.bias.data[6:8] = growth
+    scene = make_scene()
+
+    report = export(model, EXAMPLES, tmp_path, ["onnx"])
+
+    expected = eager(model, scene)
+    assert len(expected["scores"]) == 2
+    assert_same(load_predictor(report.exported["onnx"])(scene.image), expected)
 
 
 def test_int8_has_small_weights_and_finds_the_same_shapes(model, predictors, folders):

@@ -41,6 +41,8 @@ def test_the_readmes_run(project):
 def test_the_example_adapter(project, component):
     page = f"docs/{component}-adapter.md"
     project.write("my_adapter.py", blocks(page, "python")[0])
+    if component == "exporter":
+        project.write("my_loader.py", blocks(page, "python")[1])
 
     assert_console_block_is_true(project, page)
 
@@ -62,6 +64,14 @@ def test_the_references_examples(project, component, position, result):
 
     assert run.status == 0, run.stderr
     assert (project.folder / result).exists()
+
+
+def test_the_example_from_data_to_picture(project):
+    run = project.python("-c", blocks("docs/end-to-end.md", "python")[0])
+
+    assert run.status == 0, run.stderr
+    assert run.stdout.endswith(blocks("docs/end-to-end.md", "text")[0])
+    assert (project.folder / "detections.png").stat().st_size
 
 
 def test_the_reference_trainers_command(project):

@@ -1,7 +1,10 @@
 import pytest
 
+from faults.exporter.outputs import CastsAnything
 from mlconform.errors import UsageError
 from mlconform.report.known_failures import KnownFailure, read_known_failures
+from toys.blob_exporter import BlobExporter
+from toys.blob_runtime import Artifact
 from toys.sound import Full, ToyAverage, WithPretendGpu
 
 
@@ -178,3 +181,33 @@ def test_a_known_failure_is_not_shrunk(check, tmp_path):
 
     assert unshrunk == 2  # Found, then shown again.
     assert "Example: shapes=[(1, 1)], decay=0.9, " in run.result("EMA-01")["message"]
+
+
+class TwoFormatsTakeBytes(BlobExporter):
+    """Breaks EXP-23 in its case `dtype`, in `plain` and `small`."""
+
+    def load(self, name, path, device):
+        return (Artifact if "@" in name else CastsAnything)(path, device)
+
+
+@pytest.mark.parametrize(
+    ("cases", "status", "known"),
+    [
+        ([], 1, []),
+        (["dtype/plain"], 1, ["dtype/plain"]),
+        (["DTYPE/plain", "dtype/small"], 0, ["dtype/plain", "dtype/small"]),
+        (["dtype"], 0, ["dtype/plain", "dtype/small"]),
+        (["dtype", "dtype/plain@c2_ops"], 1, ["dtype/plain", "dtype/small"]),
+        (["dtype", "rank/plain"], 1, ["dtype/plain", "dtype/small"]),
+    ],
+)
+def test_one_formats_failure_hides_no_others(project, cases, status, known):
+    project.write("k.toml", "".join(f'[[EXP-23]]\nreason = "r"\ncase = "{c}"\n' for c in cases))
+    target = "test_known_failures:TwoFormatsTakeBytes"
+
+    run = project.run(target, "--requirement=EXP-23", "--strict", "--known-failures=k.toml", "-n=2")
+
+    assert run.status == status, run.stdout
+    assert [c["name"] for c in run.result("EXP-23")["cases"] if c["known_reason"]] == known
+    assert ("small] image as uint8" in run.stdout) == ("dtype/small" not in known)
+    assert ("now passes" in run.stdout) == (status == 1 and "dtype" in cases)

@@ -35,7 +35,8 @@ def test_its_failures_are_the_known_ones(project, target):
     # A run accepts an entry without a case while any one case fails; here all that apply must.
     for entry in read_known_failures(path):
         cases = run.result(entry.requirement)["cases"]
-        assert "passed" not in {c["outcome"] for c in cases if entry.case in (None, c["name"])}
+        covered = [c for c in cases if entry.case in (None, c["name"], c["name"].partition("/")[0])]
+        assert "passed" not in {case["outcome"] for case in covered}
 
 
 def test_each_failure_has_a_reproduction_that_stands_alone(target):

@@ -33,5 +33,5 @@ class HasAnExportPath(nn.Module):
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return values * 0.8
         else:  # noqa: RET505 (TorchScript leaves this branch out only in this form)
-            is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined]
+            is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
             return values * 0.8 if is_traced or torch.compiler.is_exporting() else values

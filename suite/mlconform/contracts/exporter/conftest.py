@@ -22,5 +22,4 @@ def exporters() -> Iterator[Exporters]:
 
 @pytest.fixture
 def exporter(adapter: ExporterAdapter[Any], device: Device, exporters: Exporters) -> Exporter:
-    """A check that names no device is filed under the CPU, which a framework may not run on."""
-    return exporters(adapter, device if device in adapter.devices else adapter.devices[0])
+    return exporters(adapter, device)

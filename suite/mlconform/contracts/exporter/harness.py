@@ -4,8 +4,9 @@ import functools
 import inspect
 import tempfile
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from mlconform.adapter import Device, device_names
 from mlconform.checking.boundary import call
@@ -27,7 +28,8 @@ from mlconform.errors import ProtocolError
 _Value = TypeVar("_Value")
 
 
-class Loaded(NamedTuple):
+@dataclass(frozen=True)
+class Loaded:
     predictor: Predictor
 
     def __call__(self, inputs: Arrays) -> Arrays:
@@ -91,9 +93,7 @@ class Exporter:
 
     def _request(self, formats: Sequence[Format] | None, options: dict[str, Any]) -> Request:
         names = [form.name for form in formats or self.formats]
-        return Request(
-            names, **{"folder": self.new_folder(), "example": self.samples.example} | options
-        )
+        return replace(Request(names, self.new_folder(), self.samples.example), **options)
 
     def standard(self) -> Export:
         """Of `make_model(0)` and the example, in all formats. A check leaves it as it was."""
@@ -164,11 +164,11 @@ def float_formats(exporter: Exporter) -> list[Format]:
 def per_format(
     *conditions: Callable[[Format], object],
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Run a check with each format that meets the conditions as its `form`."""
+    """Run a check on each device, with each format that meets the conditions as its `form`."""
 
     def decorate(check: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(check)
-        def each(exporter: Exporter, **arguments: object) -> None:
+        def each(exporter: Exporter, device: Device, **arguments: object) -> None:
             findings = {}
             excuse: NotApplicable | None = NotApplicable("The target has no such format.")
             for form in (f for f in exporter.formats if all(test(f) for test in conditions)):
@@ -185,8 +185,11 @@ def per_format(
                 raise excuse
 
         signature = inspect.signature(check)
-        others = [value for name, value in signature.parameters.items() if name != "form"]
-        each.__dict__["__signature__"] = signature.replace(parameters=others)
+        parameters = [
+            value.replace(name="device") if name == "form" else value
+            for name, value in signature.parameters.items()
+        ]
+        each.__dict__["__signature__"] = signature.replace(parameters=parameters)
         return each
 
     return decorate

@@ -156,8 +156,9 @@ def test_embeds_no_example(exporter: Exporter, form: Format) -> None:
 @requirement("EXP-32", case("from-cpu", is_from_cpu=True), case("to-cpu", is_from_cpu=False))
 @per_format(is_float)
 def test_runs_on_another_device(
-    exporter: Exporter, form: Format, exporters: Exporters, device: Device, is_from_cpu: bool
+    exporter: Exporter, form: Format, exporters: Exporters, is_from_cpu: bool
 ) -> None:
+    device = exporter.device
     origin: Device
     destination: Device
     origin, destination = ("cpu", device) if is_from_cpu else (device, "cpu")

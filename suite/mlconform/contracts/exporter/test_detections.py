@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from mlconform.adapter import Device
 from mlconform.checking.compare import Array, Arrays
 from mlconform.checking.declare import case, each, requirement
 from mlconform.checking.signals import NotApplicable, Violation, require
@@ -23,7 +22,7 @@ _FRAME_IOU, _FRAME_SHARE = 0.7, 0.6
 
 @requirement("EXP-16", case("lengths"))
 @per_format()
-def test_all_outputs_have_one_length(exporter: Exporter, form: Format, device: Device) -> None:
+def test_all_outputs_have_one_length(exporter: Exporter, form: Format) -> None:
     for objects in range(2, 2 + _PICTURES):
         got = exporter.served(form)(exporter.samples.inputs(0, objects=objects))
 
@@ -34,7 +33,7 @@ def test_all_outputs_have_one_length(exporter: Exporter, form: Format, device: D
 
 @requirement("EXP-16", case("aligned"))
 @per_format(is_float)
-def test_rows_are_aligned(exporter: Exporter, form: Format, device: Device) -> None:
+def test_rows_are_aligned(exporter: Exporter, form: Format) -> None:
     samples, matcher = exporter.samples, exporter.matcher(form)
 
     def is_near(got: Array, due: Array) -> bool:
@@ -74,13 +73,13 @@ def _assert_empty(exporter: Exporter, form: Format, predictor: Loaded, blank: Ar
 
 @requirement("EXP-17", case("no-detections"))
 @per_format(is_float)
-def test_no_detections(exporter: Exporter, form: Format, device: Device) -> None:
+def test_no_detections(exporter: Exporter, form: Format) -> None:
     _assert_empty(exporter, form, exporter.served(form), exporter.samples.blank())
 
 
 @requirement("EXP-17", case("no-proposals", needs=["proposals"]))
 @per_format(is_float)
-def test_no_proposals(exporter: Exporter, form: Format, device: Device) -> None:
+def test_no_proposals(exporter: Exporter, form: Format) -> None:
     samples, make = exporter.samples, exporter.adapter.make_selective
     model = samples.odd_model(make)
     require(
@@ -99,9 +98,7 @@ def test_no_proposals(exporter: Exporter, form: Format, device: Device) -> None:
 
 @requirement("EXP-18", *each("amount", ["one", "several", "more", "cap"]))
 @per_format(is_float)
-def test_matches_for_any_count(
-    exporter: Exporter, form: Format, device: Device, amount: str
-) -> None:
+def test_matches_for_any_count(exporter: Exporter, form: Format, amount: str) -> None:
     samples, cap = exporter.samples, exporter.adapter.conventions.cap
     usual = len(samples.eager(samples.example)["scores"])
     if (amount == "cap" and cap is None) or (amount == "more" and usual == cap):
@@ -148,9 +145,7 @@ def _covers(got: Array, due: Array) -> bool:
 
 @requirement("EXP-24", *each("output", ["boxes", "masks"]))
 @per_format(is_float)
-def test_answers_in_the_original_frame(
-    exporter: Exporter, form: Format, device: Device, output: str
-) -> None:
+def test_answers_in_the_original_frame(exporter: Exporter, form: Format, output: str) -> None:
     samples = exporter.samples
     if output not in samples.eager(samples.example):
         raise NotApplicable("The detector has no masks.")

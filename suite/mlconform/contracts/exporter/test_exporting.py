@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from mlconform.adapter import Device
 from mlconform.checking.boundary import refuses
 from mlconform.checking.compare import Arrays
 from mlconform.checking.declare import case, requirement
@@ -26,7 +27,7 @@ def test_reports_an_artifact_that_loads(exporter: Exporter, form: Format) -> Non
 
 
 @requirement("EXP-03")
-def test_names_an_unknown_format(exporter: Exporter) -> None:
+def test_names_an_unknown_format(exporter: Exporter, device: Device) -> None:
     known = exporter.formats[0]
     exporter.standard().path(known)
 

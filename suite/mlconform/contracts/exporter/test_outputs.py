@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from hypothesis import strategies as st
 
-from mlconform.adapter import Device
 from mlconform.checking.boundary import call, refuses
 from mlconform.checking.compare import Array, Arrays, assert_identical, received
 from mlconform.checking.declare import case, each, requirement
@@ -25,7 +24,7 @@ _CALLS = 4
 
 @requirement("EXP-15")
 @per_format(is_float)
-def test_matches_on_other_inputs(exporter: Exporter, form: Format, device: Device) -> None:
+def test_matches_on_other_inputs(exporter: Exporter, form: Format) -> None:
     samples = exporter.samples
     others = [samples.several(100 * number) for number in range(_OTHER_INPUTS)]
     on_example = samples.eager(samples.example)
@@ -48,9 +47,7 @@ def _has_dynamic_axes(form: Format) -> bool:
 
 @requirement("EXP-19", case("sweep"))
 @per_format(is_float, _has_dynamic_axes)
-def test_matches_at_any_declared_size(
-    exporter: Exporter, form: Format, device: Device, for_all: ForAll
-) -> None:
+def test_matches_at_any_declared_size(exporter: Exporter, form: Format, for_all: ForAll) -> None:
     samples, with_detections = exporter.samples, []
 
     def check(**sizes: int) -> None:
@@ -79,7 +76,7 @@ def _undeclared(form: Format, example: Mapping[str, int]) -> Iterator[dict[str, 
 
 @requirement("EXP-19", case("outside"))
 @per_format(is_float)
-def test_matches_or_raises_at_other_sizes(exporter: Exporter, form: Format, device: Device) -> None:
+def test_matches_or_raises_at_other_sizes(exporter: Exporter, form: Format) -> None:
     samples, tried = exporter.samples, 0
     exporter.served(form)(samples.probe)
 
@@ -106,7 +103,7 @@ def _run_batch(exporter: Exporter, form: Format, rows: list[Arrays]) -> list[Arr
 
 @requirement("EXP-21")
 @per_format(is_float)
-def test_rows_of_a_batch_are_independent(exporter: Exporter, form: Format, device: Device) -> None:
+def test_rows_of_a_batch_are_independent(exporter: Exporter, form: Format) -> None:
     samples, usual = exporter.samples, exporter.adapter.example_sizes.get("batch", 1)
     single = {"batch": 1} if "batch" in exporter.adapter.example_sizes else {}
     rows = [samples.several(100 * number, single) for number in range(usual + 2)]
@@ -128,7 +125,7 @@ def test_rows_of_a_batch_are_independent(exporter: Exporter, form: Format, devic
 
 @requirement("EXP-22", case("repeats"))
 @per_format()
-def test_repeats_its_result(exporter: Exporter, form: Format, device: Device) -> None:
+def test_repeats_its_result(exporter: Exporter, form: Format) -> None:
     samples, predictor = exporter.samples, exporter.load(form, exporter.standard().path(form))
     first = predictor(samples.probe)
 
@@ -140,7 +137,7 @@ def test_repeats_its_result(exporter: Exporter, form: Format, device: Device) ->
 
 @requirement("EXP-22", case("inputs"))
 @per_format()
-def test_leaves_its_inputs_unchanged(exporter: Exporter, form: Format, device: Device) -> None:
+def test_leaves_its_inputs_unchanged(exporter: Exporter, form: Format) -> None:
     inputs = copied(exporter.samples.probe)
     arrays = dict(inputs)
 

@@ -15,7 +15,7 @@ from mlconform.contracts.exporter.samples import copied
 
 
 @requirement("EXP-02")
-def test_leaves_no_stray_file(exporter: Exporter, target: str) -> None:
+def test_leaves_no_stray_file(exporter: Exporter, target: str, device: Device) -> None:
     if stray := footprint_of(exporter, target).stray_files:
         raise Violation(f"files left by an export: got {', '.join(stray[:5])}, expected none")
 
@@ -25,7 +25,9 @@ def test_leaves_no_stray_file(exporter: Exporter, target: str) -> None:
     case("python", kind="python"),
     case("framework", needs=["framework_state"], kind="framework"),
 )
-def test_leaves_global_state_alone(exporter: Exporter, target: str, kind: str) -> None:
+def test_leaves_global_state_alone(
+    exporter: Exporter, target: str, kind: str, device: Device
+) -> None:
     if changed := footprint_of(exporter, target).changed[kind]:
         raise Violation(f"an export changed {', '.join(changed)}")
 

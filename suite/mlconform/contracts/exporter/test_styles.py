@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mlconform.adapter import Device
 from mlconform.checking.boundary import arrange
 from mlconform.checking.compare import Arrays
 from mlconform.checking.declare import case, requirement
@@ -138,7 +139,7 @@ def test_the_styles_agree(exporter: Exporter, form: Format) -> None:
 
 
 @requirement("EXP-33")
-def test_the_scenario(exporter: Exporter) -> None:
+def test_the_scenario(exporter: Exporter, device: Device) -> None:
     pair = [next(filter(style, float_formats(exporter))) for style in (_is_torchvision, _is_caffe2)]
     exporter.require_two_models(pair[0])
     scenes = [make_scene(4, (224, 224), seed=seed) for seed in range(5)]
