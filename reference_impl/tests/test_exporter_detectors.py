@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from pycocotools.coco import COCO
+from torch.export.passes import move_to_device_pass
 from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import box_iou
@@ -280,3 +281,57 @@ def test_a_wrong_export_pass_is_not_published(mask_rcnn, tmp_path, monkeypatch, 
         export(mask_rcnn, EXAMPLES, tmp_path, [name])
 
     assert [path.name for path in tmp_path.iterdir()] == [".lock"]
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "message"),
+    [("onnx", "cuda", "For cuda, export pt2"), ("pt2", "cuda:99", "Cannot use the device")],
+)
+def test_a_device_that_cannot_be_had_is_refused(folders, name, device, message):
+    with pytest.raises(ExportError, match=message):
+        load_predictor(folders[name], device=device)
+
+
+@pytest.mark.parametrize("name", ["pt2", "pt2@c2_ops"])
+def test_moving_pt2_leaves_nothing_on_the_cpu(folders, name):
+    """The meta device stands in for a GPU. It cannot run the graph."""
+    program = move_to_device_pass(torch.export.load(folders[name] / "model.pt2"), "meta")
+
+    tensors = [*program.state_dict.values(), *program.constants.values()]
+    assert {tensor.device.type for tensor in tensors} == {"meta"}
+    assert "cpu" not in program.module().code
+
+
+def mirrors_its_input(model):
+    model.transform.register_forward_pre_hook(lambda _, inputs: ([inputs[0][0].flip(2)], None))
+
+
+def has_oblong_masks(model):
+    model.roi_heads.mask_roi_pool.output_size = (7, 5)
+
+
+def has_no_mask_head(model):
+    model.roi_heads.mask_roi_pool = None
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (mirrors_its_input, "hooks"),
+        (has_oblong_masks, "not square"),
+        (has_no_mask_head, "mask head"),
+    ],
+)
+def test_a_detector_that_is_not_torchvisions_is_refused(mask_rcnn, tmp_path, change, message):
+    change(mask_rcnn)
+
+    with pytest.raises(ExportError, match=message):
+        export(mask_rcnn, EXAMPLES, tmp_path)
+
+
+def test_a_float_tiff_keeps_its_values(predictors):
+    gray = make_scene(3, (128, 128)).image.max(2).astype(np.float32) / 255
+
+    assert_same(predictors["onnx"](Image.fromarray(gray)), predictors["onnx"](gray))
+    with pytest.raises(ValueError, match="int32 values"):
+        predictors["onnx"](Image.fromarray(np.int32(1000 * gray)))

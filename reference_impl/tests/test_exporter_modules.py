@@ -89,7 +89,7 @@ class BakesItsLength(nn.Module):
         (
             BakesItsLength(),
             "torchscript",
-            r"differs from the eager model: on inputs of the shapes \[\[6",
+            r"differs from the eager model: on inputs of the shapes \[\[2",
         ),
         (Branches(), "pt2", "data-dependent"),
         (Branches(), "pt2@c2_ops", "Mask R-CNN alone"),
@@ -103,6 +103,63 @@ def test_a_failure_keeps_the_earlier_artifact(tmp_path, model, name, message):
         export(model, [torch.ones(3)], tmp_path, [name], dynamic_axes={"x": {0: "n"}})
 
     assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
+
+
+class PadsAnOddBatch(nn.Module):
+    def forward(self, rows):
+        return torch.cat([rows, rows[:1]]) if rows.shape[0] % 2 else rows + 0
+
+
+class CutsALongBatch(nn.Module):
+    def forward(self, rows):
+        return rows[:16] + 0 if rows.shape[0] > 16 else rows + 0
+
+
+class AveragesInALoop(nn.Module):
+    def forward(self, rows):
+        return sum(rows[place] for place in range(len(rows))) / len(rows)
+
+
+@pytest.mark.parametrize("name", ["pt2", "torchscript"])
+@pytest.mark.parametrize("model", [PadsAnOddBatch(), CutsALongBatch(), AveragesInALoop()])
+def test_a_size_that_became_a_constant_is_found(tmp_path, model, name):
+    with pytest.raises(ExportError, match=f"Cannot export {name}"):
+        export(model, [torch.rand(4, 2)], tmp_path, [name], dynamic_axes={"rows": {0: "batch"}})
+
+
+class DividesByItsLargestToken(nn.Module):
+    def forward(self, tokens):
+        return tokens / tokens.max().item()
+
+
+def test_an_integer_that_became_a_constant_is_found(tmp_path):
+    with pytest.raises(ExportError, match="differs from the eager model"):
+        export(DividesByItsLargestToken(), [torch.arange(9)], tmp_path, ["torchscript"])
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1
+        )
+
+    def forward(self, steps, is_padding):
+        return self.layers(steps, src_key_padding_mask=is_padding)
+
+
+def test_a_transformer_with_a_padded_example(tmp_path):
+    model, example = Encoder().eval(), (torch.rand(1, 5, 8), torch.arange(5)[None] > 2)
+
+    predictor = load_predictor(export(model, [example], tmp_path, ["pt2"]).exported["pt2"])
+
+    assert torch.backends.mha.get_fastpath_enabled()
+    torch.testing.assert_close(torch.tensor(predictor(*example))[:, :3], model(*example)[:, :3])
+
+
+def test_axes_as_a_list_are_refused(tmp_path):
+    with pytest.raises(ExportError, match=r"has \[0\] for 'input'"):
+        export(nn.Linear(2, 2), [torch.rand(3, 2)], tmp_path, dynamic_axes={"input": [0]})
 
 
 def test_a_second_export_replaces_the_first_and_no_other_file(tmp_path):
@@ -167,7 +224,7 @@ def test_the_command_exports_the_weights_asked_for(command, weights, slope):
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
-        (["tflite"], 1, "Unknown format 'tflite'"),
+        (["tflite"], 2, "Unknown format 'tflite'"),
         (["MODEL.WEIGHT", "ema"], 2, "The nearest valid key is 'MODEL.WEIGHTS'"),
         (["MODEL.WEIGHTS"], 2, "has no value"),
         (["MODEL.BUILDER", "torch.nn:Line"], 2, "no attribute 'Line'"),

@@ -56,10 +56,13 @@ def test_the_replicas_moving_statistics_stay_equal(video_records, tmp_path):
     assert (first == second).all()
 
 
-def test_xla_gives_the_same(video_records, tmp_path):
+@pytest.mark.parametrize(
+    "more", ["trainer.seed=0", "runtime.num_cpus=2", "trainer.accumulation_steps=2"]
+)
+def test_xla_gives_the_same(video_records, tmp_path, more):
     plain, compiled = (
         run_experiment(
-            video_config(video_records, None, PLAIN_SGD, {"runtime.enable_xla": use}),
+            video_config(video_records, None, PLAIN_SGD, more, {"runtime.enable_xla": use}),
             "train_and_eval",
             tmp_path / str(use),
         )

@@ -66,6 +66,9 @@ class Fussy(BlobExporter):
 class Talkative(BlobExporter):
     """It fills a cache, and writes notes that nothing reads."""
 
+    def framework_state(self):
+        return {"generators": {"numpy": np.random.get_state()}}
+
     def write(self, model, name, request, folder):
         super().write(model, name, request, folder)
         (folder / "README").write_text("A detector.")
@@ -87,6 +90,7 @@ class PadsAndReverses(Artifact):
     def __call__(self, inputs):
         found = super().__call__(inputs)
         padding = {name: np.zeros((7 - len(a), *a.shape[1:]), a.dtype) for name, a in found.items()}
+        padding["classes"] -= 1
         return {name: np.concatenate([a[::-1], padding[name]]) for name, a in found.items()}
 
 
@@ -136,6 +140,49 @@ def test_rounding_may_tip_a_threshold(score, is_fair):
         holds(lambda: matcher.assert_follows(got=got, oracle=oracle, inputs=inputs, when=""))
         == is_fair
     )
+
+
+@pytest.mark.parametrize(
+    ("got", "flipped", "is_same"),
+    [
+        ({}, 0, True),
+        ({"logits": [-1e9, np.nan, 2.01]}, 0, False),
+        ({"logits": [-1.00001e9, np.nan, 2.0001]}, 0, True),
+        ({"logits": [-1e9, 0, 2]}, 0, False),
+        ({"tags": [1, 2, 9]}, 0, False),
+        ({"tags": [1, 2, 9]}, 0.01, True),
+        ({"tags": [1, 9, 9]}, 0.01, False),
+    ],
+)
+def test_sentinels_nans_and_flipped_integers(got, flipped, is_same):
+    expected = {"logits": np.array([-1e9, np.nan, 2]), "tags": np.array([1, 2, 3])}
+    got = expected | {name: np.array(values) for name, values in got.items()}
+
+    assert Matcher(Format("any", flipped=flipped), ()).is_same(got, expected) == is_same
+
+
+@pytest.mark.parametrize("error", [RuntimeError(), ModuleNotFoundError(name="quantiser")])
+def test_one_formats_error_is_not_the_others(check, error):
+    class Partly(BlobExporter):
+        def export_one(self, model, name, request):
+            if name == "small":
+                raise error
+            return super().export_one(model, name, request)
+
+    run = check(Partly, "-k", IN_ONE_PROCESS)
+
+    cases = [case for result in run.report["results"] for case in result["cases"]]
+    blamed = {case["name"] for case in cases if case["outcome"] in ("failed", "error")}
+    assert all(name.endswith("/small") for name in blamed), blamed
+    assert run.having("passed") >= {"EXP-03", "EXP-06", "EXP-15", "EXP-27"}
+    assert "EXP-01" not in run.having("passed")
+
+
+def test_a_predictors_state_does_not_reach_the_next_check(check):
+    run = check(with_artifact(outputs.KeepsItsLargestBuffer), "-k", IN_ONE_PROCESS)
+
+    assert "EXP-22" in run.having("failed")
+    assert run.having("passed") >= {"EXP-08", "EXP-15"}
 
 
 def unseeded(self, seed, device):

@@ -7,9 +7,15 @@ from mlconform.spec import specs
 
 @pytest.mark.parametrize(
     ("target", "component"),
-    [*(("reference", name) for name in specs()), ("reference-dask", "collector")],
+    [
+        *(("reference", name) for name in specs()),
+        ("reference-dask", "collector"),
+        ("reference-triton", "ema"),
+    ],
 )
 def test_the_reference_passes_every_requirement(project, target, component):
+    project.environment["TRITON_INTERPRET"] = "1"
+
     run = project.run(target, "--strict", f"--component={component}")
 
     assert run.status == 0, run.stdout

@@ -1,5 +1,6 @@
 """The moving average of one model."""
 
+import importlib.util
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -17,6 +18,20 @@ from mlconform_reference.ema.model_tensors import (
 from mlconform_reference.ema.schedules import Decay, checked_count, checked_decay
 
 STATE_FORMAT = 1
+
+Backend = Literal["foreach", "triton"]
+
+
+def _blender_of(backend: Backend | None) -> type[Blender]:
+    if backend in (None, "foreach"):
+        return Blender
+    if backend != "triton":
+        raise ValueError(f"backend must be 'foreach' or 'triton', not {backend!r}")
+    if not importlib.util.find_spec("triton"):
+        raise ValueError("The backend 'triton' needs: pip install triton")
+    from mlconform_reference.ema.fused import FusedBlender
+
+    return FusedBlender
 
 
 @contextmanager
@@ -46,6 +61,7 @@ class ModelEma:
         delay: Skip this many calls first. The first update is then a copy.
         buffers: Whether float buffers are averaged or copied. Other buffers are always copied.
         device: Where to keep the average. By default each tensor's is beside it, and moves with it.
+        backend: "triton" updates on CUDA in one launch per dtype. None chooses, for now "foreach".
     """
 
     def __init__(
@@ -57,6 +73,7 @@ class ModelEma:
         delay: int = 0,
         buffers: Literal["average", "copy"] = "average",
         device: torch.device | str | None = None,
+        backend: Backend | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
@@ -67,6 +84,7 @@ class ModelEma:
         self._delay = checked_count(delay, "delay", least=0)
         self._copies_buffers = buffers == "copy"
         self._device = None if device is None else torch.device(device)
+        self._make_blender = _blender_of(backend)
         self._model = model
         self._tensors = ModelTensors(model)
         if not self._tensors.names:
@@ -142,7 +160,7 @@ class ModelEma:
             # A buffer may turn infinite at any time; a parameter that does so has diverged.
             guarded = not copied and (is_buffer or not (_is_finite(average) and _is_finite(live)))
             pairs.append(Pair(average, position, copied, guarded))
-        blender = Blender(pairs, tensors)
+        blender = self._make_blender(pairs, tensors)
         self._average |= {self._tensors.names[p.position]: p.average for p in blender.pairs}
         return blender
 

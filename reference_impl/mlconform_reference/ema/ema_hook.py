@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from mlconform_reference.ema.averager import ModelEma
+from mlconform_reference.ema.averager import Backend, ModelEma
 from mlconform_reference.ema.hook import Hook, Priority
 from mlconform_reference.ema.runner import Runner
 from mlconform_reference.ema.schedules import Decay
@@ -17,7 +17,7 @@ class EmaHook(Hook):
     """Updates an average after each optimiser step.
 
     Args:
-        decay, interval, delay, buffers, device: As for `ModelEma`.
+        decay, interval, delay, buffers, device, backend: As for `ModelEma`.
         validate: Validate the average in place of the live weights.
         write_back: Leave the average in the model when the run ends.
         name: Tells several averages apart in a checkpoint.
@@ -33,12 +33,19 @@ class EmaHook(Hook):
         delay: int = 0,
         buffers: Literal["average", "copy"] = "average",
         device: torch.device | str | None = None,
+        backend: Backend | None = None,
         validate: bool = True,
         write_back: bool = False,
         name: str = "ema",
     ) -> None:
         self._make_averager = functools.partial(
-            ModelEma, decay=decay, interval=interval, delay=delay, buffers=buffers, device=device
+            ModelEma,
+            decay=decay,
+            interval=interval,
+            delay=delay,
+            buffers=buffers,
+            device=device,
+            backend=backend,
         )
         self._validate = validate
         self._write_back = write_back

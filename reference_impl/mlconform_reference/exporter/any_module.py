@@ -20,6 +20,9 @@ from mlconform_reference.exporter.subject import Program, Subject
 Axes = Mapping[str, Mapping[int, str]]
 Example = tuple[Tensor, ...]
 
+# Odd, and beyond the 16, 32 or 64 at which a model may begin to cut or split.
+_LONG = 67
+
 
 class _Flat(nn.Module):
     def __init__(self, model: nn.Module, outputs: schema.Schema) -> None:
@@ -36,6 +39,10 @@ class AnyModule(Subject):
         self._examples = list(map(_as_example, examples))
         first = self._examples[0]
         self._inputs = _describe_inputs(model, first, axes)
+        if any(each.dtype == torch.bfloat16 for each in first):
+            raise ExportError(
+                "A predictor takes NumPy arrays, which have no bfloat16. Use float16."
+            )
         try:
             self._schema = schema.describe(model(*(each.clone() for each in first)))
             self._module = _Flat(model, self._schema).eval()
@@ -45,8 +52,11 @@ class AnyModule(Subject):
         except Exception as error:
             raise ExportError(f"The eager model fails on an example: {error!r}") from error
         # A trace bakes in a size or a branch, which only another input shows.
-        names = dict.fromkeys(name for each in axes.values() for name in each.values())
-        for other in [self._grown(first, name) for name in names] + [tuple(map(_negated, first))]:
+        others = [tuple(map(_with_other_values, first))]
+        for name, size in self._sizes(first).items():
+            sizes = {max(size - 1, 2), 2 * size + 1, *[_LONG] * (size < _LONG)}
+            others += (self._resized(first, name, other) for other in sorted(sizes))
+        for other in others:
             with contextlib.suppress(Exception):
                 self._trials.append((other, self._eager(other)))
 
@@ -55,11 +65,24 @@ class AnyModule(Subject):
             each.detach().numpy().copy() for each in self._module(*(e.clone() for e in example))
         ]
 
-    def _grown(self, example: Example, name: str) -> Example:
-        def grown(tensor: Tensor, info: TensorInfo) -> Tensor:
-            return tensor.repeat([2 if size == name else 1 for size in info.shape])
+    def _sizes(self, example: Example) -> dict[str, int]:
+        pairs = zip(self._inputs, example, strict=True)
+        sizes = (
+            each for info, tensor in pairs for each in zip(info.shape, tensor.shape, strict=True)
+        )
+        return {label: size for label, size in sizes if isinstance(label, str)}
 
-        return tuple(map(grown, example, self._inputs))
+    def _resized(self, example: Example, name: str, size: int) -> Example:
+        """Its first slice stays first, as a mask needs. The others come unevenly often."""
+        picks = torch.arange(size) ** 2 // size % max(self._sizes(example)[name], 1)
+
+        def resized(tensor: Tensor, info: TensorInfo) -> Tensor:
+            for axis, label in enumerate(info.shape):
+                if label == name and tensor.numel():
+                    tensor = tensor.index_select(axis, picks)
+            return tensor
+
+        return tuple(map(resized, example, self._inputs))
 
     def program(self, kind: Format) -> Program:
         if kind.is_caffe2:
@@ -72,13 +95,9 @@ class AnyModule(Subject):
             outputs.append(TensorInfo(name, seen[0].dtype.name, shape))
         # torch.export takes a size of 1 for a constant.
         example = self._examples[0]
-        pairs = zip(self._inputs, example, strict=True)
-        sizes_of = {
-            label: got for info, t in pairs for label, got in zip(info.shape, t.shape, strict=True)
-        }
-        for label, got in sizes_of.items():
-            if isinstance(label, str) and got == 1:
-                example = self._grown(example, label)
+        for label, size in self._sizes(example).items():
+            if size == 1:
+                example = self._resized(example, label, 2)
         copies = [each.clone() for each in example]
         return Program(self._module, copies, self._inputs, outputs, self._schema)
 
@@ -106,8 +125,11 @@ def _as_example(example: Any) -> Example:
         ) from None
 
 
-def _negated(tensor: Tensor) -> Tensor:
-    return -tensor if tensor.is_floating_point() else tensor
+def _with_other_values(tensor: Tensor) -> Tensor:
+    """Half a token's number is a token's too. A mask of 0 and 1 stays."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return -tensor
+    return tensor // 2 if (tensor > 1).any() else tensor
 
 
 def _describe_inputs(model: nn.Module, example: Example, axes: Axes) -> list[TensorInfo]:
@@ -119,6 +141,8 @@ def _describe_inputs(model: nn.Module, example: Example, axes: Axes) -> list[Ten
         for name, tensor in zip(names, example, strict=False)
     }
     for name, varying in axes.items():
+        if not isinstance(varying, Mapping) or not all(isinstance(axis, int) for axis in varying):
+            raise ExportError(f"dynamic_axes has {varying!r} for {name!r}. Write {{0: 'batch'}}.")
         for axis, label in varying.items():
             if name not in inputs or not -len(inputs[name].shape) <= axis < len(inputs[name].shape):
                 shapes = {each.name: each.shape for each in inputs.values()}

@@ -28,10 +28,14 @@ from mlconform_reference.exporter.subject import Subject
 def isolated() -> Iterator[None]:
     """Without gradients, and with the caller's random numbers as they would have been."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    # A Transformer's fast path cannot be exported, and differs from the other at padded places.
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
     try:
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 

@@ -31,8 +31,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             {key: parse_value(text)} for key, text in zip(pairs[::2], pairs[1::2], strict=True)
         ]
         config = load_layers(ExportConfig, flags.config_file, overrides)
-        for name in formats:
-            parse_format(name)
+        try:
+            for name in formats:
+                parse_format(name)
+        except ExportError as error:
+            raise SettingsError(str(error)) from None
         model = build_model(config.MODEL)
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)

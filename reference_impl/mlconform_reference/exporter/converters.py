@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
 from mlconform_reference.exporter.errors import ExportError
 from mlconform_reference.exporter.formats import Format
@@ -82,8 +83,9 @@ def _quiet() -> Iterator[None]:
 
 
 def _save_without_example(captured: torch.export.ExportedProgram, path: Path) -> None:
-    """The example may be somebody's data."""
-    example, captured.example_inputs = captured.example_inputs, None
+    """The example may be somebody's data. With none at all, a loaded program checks no sizes."""
+    example = captured.example_inputs
+    captured.example_inputs = tree_map(torch.zeros_like, example)
     try:
         torch.export.save(captured, path)
     finally:

@@ -20,8 +20,8 @@ def as_chw(image: Any) -> Array:
         from PIL import ImageOps
 
         upright = ImageOps.exif_transpose(image)
-        # Pillow would clip 16 bits to 8, and not scale them.
-        image = upright if upright.mode.startswith("I;16") else upright.convert("RGB")
+        # Pillow would clip integers and floats to 8 bits, and not scale them.
+        image = upright if upright.mode[0] in "IF" else upright.convert("RGB")
     array = np.asarray(image)
     if array.ndim not in (2, 3) or array.shape[2:] not in ((), (1,), (3,), (4,)) or not array.size:
         raise ValueError(

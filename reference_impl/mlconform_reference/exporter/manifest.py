@@ -13,6 +13,7 @@ from mlconform_reference.exporter.formats import parse_format
 
 FORMAT = 1
 NAME = "predictor_info.json"
+_RESIZE = {"min_size", "max_size", "fixed_size"}
 
 
 class TensorInfo(NamedTuple):
@@ -79,6 +80,9 @@ def _parse(document: dict[str, Any], path: Path) -> Manifest:
         raise ValueError("outputs_schema does not fit the outputs")
     if parse_format(manifest.predictor_type).file not in manifest.files:
         raise ValueError("the model is not among its files")
+    resize = manifest.conventions["resize"].keys() if manifest.conventions != {} else _RESIZE
+    if resize != _RESIZE or not manifest.runtime.keys():
+        raise ValueError("it lacks a runtime, or a detector's way to resize")
     if any(Path(name).name != name for name in manifest.files):
         raise ValueError("a file lies outside its folder")
     return manifest

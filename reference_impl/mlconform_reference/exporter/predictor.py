@@ -51,11 +51,14 @@ def detect_as_it_is(predictor: Predictor, planes: Array) -> Detections:
     return detections_in(outputs, is_caffe2=is_caffe2)
 
 
-def load_predictor(folder: str | os.PathLike[str]) -> Predictor:
-    """The formats of torch can run code when they are loaded, so load only those that you trust."""
+def load_predictor(folder: str | os.PathLike[str], *, device: str = "cpu") -> Predictor:
+    """The formats of torch can run code when they are loaded, so load only those that you trust.
+
+    `device` is torch's name for one, such as "cuda". Only `pt2` runs beyond the CPU.
+    """
     folder = Path(folder).expanduser()
     manifest = read_manifest(folder)
-    return Predictor(manifest, runtimes.load(folder, manifest))
+    return Predictor(manifest, runtimes.load(folder, manifest, str(device)))
 
 
 def _checked(value: Any, due: TensorInfo) -> Array:

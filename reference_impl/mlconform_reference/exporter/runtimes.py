@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlconform_reference.exporter.errors import ArtifactError, ExportError
+from mlconform_reference.exporter.errors import ArtifactError, ExportError, UnsupportedFormat
 from mlconform_reference.exporter.formats import Format, parse_format, require_runtime
 from mlconform_reference.exporter.manifest import Manifest
 
@@ -17,13 +17,15 @@ Array = NDArray[Any]
 Run = Callable[[Sequence[Array]], list[Array]]
 
 
-def load(folder: Path, manifest: Manifest) -> Run:
+def load(folder: Path, manifest: Manifest, device: str) -> Run:
     kind = parse_format(manifest.predictor_type)
     require_runtime(kind.runtime, to_write=False)
+    if device != "cpu" and kind.runtime != "pt2":
+        raise UnsupportedFormat(f"{kind.name} runs on the CPU alone. For {device}, export pt2.")
     try:
         if kind.runtime == "onnx":
             return _load_onnx(folder / kind.file)
-        return _load_torch(folder / kind.file, kind, "torchvision" in manifest.runtime)
+        return _load_torch(folder / kind.file, kind, "torchvision" in manifest.runtime, device)
     except ExportError:
         raise
     except Exception as error:
@@ -45,19 +47,27 @@ def _load_onnx(path: Path) -> Run:
     return lambda arrays: list(session.run(None, dict(zip(names, arrays, strict=True))))
 
 
-def _load_torch(path: Path, kind: Format, has_vision_operators: bool) -> Run:
+def _load_torch(path: Path, kind: Format, has_vision_operators: bool, device: str) -> Run:
     import torch
+    from torch.export.passes import move_to_device_pass
 
     if has_vision_operators:
         import torchvision  # noqa: F401 (it registers them)
+    try:
+        place = torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ExportError(f"Cannot use the device {device!r}: {error}") from None
     with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-        module = torch.export.load(file).module() if kind.runtime == "pt2" else torch.jit.load(file)
+        if kind.runtime == "pt2":
+            module = move_to_device_pass(torch.export.load(file), place).module()
+        else:
+            module = torch.jit.load(file)
 
     def run(arrays: Sequence[Array]) -> list[Array]:
         # Copies, since a model may write into its input, and may return its own parameter.
-        tensors = [torch.from_numpy(np.array(array, order="C")) for array in arrays]
+        tensors = [torch.from_numpy(np.array(array, order="C")).to(place) for array in arrays]
         with torch.no_grad():
             outputs = module(tensors) if kind.is_caffe2 else module(*tensors)
-        return [output.detach().numpy().copy() for output in outputs]
+        return [output.numpy(force=True).copy() for output in outputs]
 
     return run

@@ -52,12 +52,12 @@ def read_examples(config: Input) -> list[Any]:
     paths = [p for p in found if p.suffix.lower() in _SUFFIXES and not p.name.startswith(".")]
     if not paths:
         raise SettingsError(f"INPUT.EXAMPLES has no image or .npz file: {root}")
-    return [_arrays(p) if p.suffix == ".npz" else p for p in paths[: config.MOST_EXAMPLES]]
+    return [_arrays(p) if p.suffix.lower() == ".npz" else p for p in paths[: config.MOST_EXAMPLES]]
 
 
 def _arrays(path: Path) -> tuple[Any, ...]:
     try:
-        with np.load(path) as archive:
+        with np.lib.npyio.NpzFile(path) as archive:
             return tuple(archive.values())
     except Exception as error:  # A damaged archive can raise nearly anything.
         raise ExportError(f"Cannot read the example {path}: {error}") from None

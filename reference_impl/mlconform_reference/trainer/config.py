@@ -24,8 +24,14 @@ class RuntimeConfig(Section):
     num_cpus: PositiveInt = 1
     """The logical CPUs to mirror over, where no GPU is used."""
     tpu: str | None = None
+    num_tpus: PositiveInt | None = None
+    """How many of its cores to use. None takes all."""
     mixed_precision_dtype: Literal["float32", "bfloat16"] = "float32"
     enable_xla: bool = False
+
+    @property
+    def is_on_tpu(self) -> bool:
+        return bool(self.tpu) or self.distribution_strategy == "tpu"
 
 
 class TrainerConfig(Section):

@@ -24,7 +24,13 @@ class Evaluator:
         self.task = task
         self._strategy = strategy
         source = task.source("validation_data")
-        self._stream = Stream(source, config.task.validation_data, 0, training=False)
+        self._stream = Stream(
+            source,
+            config.task.validation_data,
+            0,
+            training=False,
+            is_static=config.runtime.is_on_tpu,
+        )
         require_records(source)
         self._reached = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
         self._batches = strategy.distribute_datasets_from_function(

@@ -51,8 +51,7 @@ class Optimizer:
             for kind in kinds
         }
 
-    def apply(self, gradients: Mapping[str, tf.Tensor], step: tf.Tensor) -> None:
-        rate = self._config.rate_at(step)
+    def apply(self, gradients: Mapping[str, tf.Tensor], step: tf.Tensor, rate: tf.Tensor) -> None:
         if self._config.optimizer.type == "adam":
             self._adam(gradients, rate, tf.cast(step + 1, tf.float32))
         else:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from typing import Any
 
 import tensorflow as tf
 
@@ -11,8 +12,8 @@ from mlconform_reference.trainer.errors import ConfigError
 
 
 def build_strategy(runtime: RuntimeConfig) -> tf.distribute.Strategy:
-    if runtime.tpu or runtime.distribution_strategy == "tpu":
-        return _tpu(runtime.tpu)
+    if runtime.is_on_tpu:
+        return _tpu(runtime.tpu, runtime.num_tpus)
     if runtime.distribution_strategy == "multi_worker_mirrored":
         return _multi_worker(runtime)
     devices = _local_devices(runtime)
@@ -84,14 +85,23 @@ def _multi_worker(runtime: RuntimeConfig) -> tf.distribute.Strategy:
         raise ConfigError(f"Cannot join the cluster in TF_CONFIG: {error}") from None
 
 
-def _tpu(name: str | None) -> tf.distribute.Strategy:
+def _tpu(name: str | None, cores: int | None) -> tf.distribute.Strategy:
     if not name:
         raise ConfigError("Name the TPU with --tpu or runtime.tpu. On a TPU VM that is 'local'.")
     try:
-        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(name)
-        if name != "local":
-            tf.config.experimental_connect_to_cluster(resolver)
-        tf.tpu.experimental.initialize_tpu_system(resolver)
+        resolver, topology = _started_tpu(name)
+        assignment = None
+        if cores:
+            assignment = tf.tpu.experimental.DeviceAssignment.build(topology, num_replicas=cores)
+        return tf.distribute.TPUStrategy(resolver, assignment)
     except (tf.errors.OpError, ValueError, RuntimeError, ImportError) as error:
         raise ConfigError(f"Cannot use the TPU {name!r}: {error}") from None
-    return tf.distribute.TPUStrategy(resolver)
+
+
+@functools.cache
+def _started_tpu(name: str) -> tuple[Any, Any]:
+    """Once for the process: starting it again would wipe the variables that are on it."""
+    resolver = tf.distribute.cluster_resolver.TPUClusterResolver(name)
+    if name != "local":
+        tf.config.experimental_connect_to_cluster(resolver)
+    return resolver, tf.tpu.experimental.initialize_tpu_system(resolver)

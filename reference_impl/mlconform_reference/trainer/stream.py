@@ -11,14 +11,14 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import tensorflow as tf
 
 from mlconform_reference.trainer.config import DataConfig
-from mlconform_reference.trainer.errors import DataError
+from mlconform_reference.trainer.errors import ConfigError, DataError
 from mlconform_reference.trainer.task import Source
 
 # Fixed, because tf.data's own tuning lets the buffers grow to half of the machine's memory.
@@ -59,9 +59,28 @@ def _joined(pieces: Any, is_real: tf.Tensor, positions: tf.Tensor) -> Any:
     return tf.nest.map_structure(flat, pieces), flat(is_real), positions[-1]
 
 
+def _require_static(batch: Mapping[str, tf.TensorSpec]) -> None:
+    for name, spec in batch.items():
+        if not spec.shape.is_fully_defined() or spec.dtype == tf.string:
+            raise ConfigError(
+                f"The source decodes {name!r} as {spec.dtype.name} {spec.shape}, and a TPU needs "
+                "numbers of a fixed shape. Pad it, and give its shape with tf.ensure_shape."
+            )
+
+
 class Stream:
-    def __init__(self, source: Source, config: DataConfig, seed: int, *, training: bool) -> None:
+    def __init__(
+        self,
+        source: Source,
+        config: DataConfig,
+        seed: int,
+        *,
+        training: bool,
+        is_static: bool = False,
+    ) -> None:
+        """With `is_static`, all batches must have one shape, as a TPU needs."""
         self.source = source
+        self._is_static = is_static
         self._batch_size = config.global_batch_size
         self._cycle = min(config.cycle_length, len(source.shards))
         self._buffer = config.shuffle_buffer_size if training else 0
@@ -135,9 +154,10 @@ class Stream:
         replicas = context.num_replicas_in_sync
         local = replicas // context.num_input_pipelines
         size = self._batch_size
-        # The pieces of several local replicas would come mixed.
+        # The pieces of several local replicas would come mixed, and a last batch may have fewer.
         if (
             self.source.piece_size
+            and (are_whole or not self._is_static)
             and local == 1
             and size % (self.source.piece_size * replicas) == 0
         ):
@@ -145,6 +165,8 @@ class Stream:
         batches = self._decoded(records.batch(size, are_whole), size, context)
         if size < self._batch_size:
             batches = batches.batch(self._batch_size // size, are_whole).map(_joined)
+        if self._is_static:
+            _require_static(batches.element_spec[0])
         options = tf.data.Options()
         options.deterministic = True
         options.autotune.enabled = False

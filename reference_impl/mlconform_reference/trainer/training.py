@@ -1,6 +1,6 @@
 """Updates of the weights, several to a call, on every replica."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -21,6 +21,10 @@ def _sum_over_replicas(values: Any) -> Any:
     return context.all_reduce("SUM", values) if context.num_replicas_in_sync > 1 else values
 
 
+def _compiled(function: Callable[..., Any], is_wanted: bool) -> Any:
+    return tf.function(function, jit_compile=True, autograph=False) if is_wanted else function
+
+
 class Training:
     """Gradients are summed over targets, and divided once by the count of the whole update."""
 
@@ -34,7 +38,13 @@ class Training:
         self._config = config
         self._task = task
         self._strategy = strategy
-        self.stream = Stream(task.source("train_data"), data, config.trainer.seed, training=True)
+        self.stream = Stream(
+            task.source("train_data"),
+            data,
+            config.trainer.seed,
+            training=True,
+            is_static=config.runtime.is_on_tpu,
+        )
         require_records(self.stream.source)
         self._weights = {name: each for name, each in task.variables.items() if each.trainable}
         self._reached = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
@@ -42,12 +52,15 @@ class Training:
         with strategy.scope():
             self.optimizer = Optimizer(config.trainer.optimizer_config, self._weights)
             self._sums = self._make_sums() if config.trainer.accumulation_steps > 1 else []
-        self._gradients = self._differentiate
-        if config.runtime.enable_xla:
-            self._gradients = tf.function(self._differentiate, jit_compile=True, autograph=False)
-        self._means = self._penalised_means
-        if sum(weight.shape.num_elements() for weight in self._weights.values()) > _WORTH_FUSING:
-            self._means = tf.function(self._penalised_means, jit_compile=True, autograph=False)
+        # XLA gets whole steps, as on a TPU, unless replicas must exchange values in between.
+        uses_xla = config.runtime.enable_xla
+        self._whole, self._add, self._finish = (
+            _compiled(step, uses_xla and replicas == 1)
+            for step in (self._whole_step, self._add_to_sums, self._step_from_sums)
+        )
+        self._gradients = _compiled(self._differentiate, uses_xla and replicas > 1)
+        size = sum(weight.shape.num_elements() for weight in self._weights.values())
+        self._means = _compiled(self._penalised_means, size > _WORTH_FUSING)
         self._traced = tf.function(self._updates, autograph=False)
 
     @property
@@ -97,30 +110,35 @@ class Training:
         )
 
     def _update(self, batches: Any, step: tf.Tensor) -> tf.Tensor:
-        def whole(batch: Batch) -> tf.Tensor:
-            return self._apply(self._sums_of(batch, step), step)
-
-        def add(batch: Batch, count: tf.Tensor) -> None:
-            for total, part in zip(self._sums, self._sums_of(batch, count), strict=True):
-                total.assign_add(part)
-
         def micro_batch(count: tf.Tensor) -> tuple[tf.Tensor]:
-            self._strategy.run(add, (self._next(batches), count))
+            self._on_replicas(self._add, self._next(batches), count)
             return (count + 1,)
 
-        def finish() -> tf.Tensor:
-            loss = self._apply([total.read_value() for total in self._sums], step)
-            for total in self._sums:
-                total.assign(tf.zeros(total.shape))
-            return loss
-
+        # Here on the host, since the schedules use float64, which a TPU lacks.
+        rate = self._config.trainer.optimizer_config.rate_at(step)
         if (window := self._config.trainer.accumulation_steps) == 1:
-            losses = self._strategy.run(whole, (self._next(batches),))
+            losses = self._on_replicas(self._whole, self._next(batches), step, rate)
         else:
             end = (step + 1) * window
             tf.while_loop(lambda n: n < end, micro_batch, (step * window,), parallel_iterations=1)
-            losses = self._strategy.run(finish)
+            losses = self._on_replicas(self._finish, step, rate)
         return tf.cast(self._strategy.experimental_local_results(losses)[0], tf.float64)
+
+    def _on_replicas(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self._strategy.run(lambda *own: function(*own), arguments)
+
+    def _whole_step(self, batch: Batch, step: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+        return self._apply(self._sums_of(batch, step), step, rate)
+
+    def _add_to_sums(self, batch: Batch, count: tf.Tensor) -> None:
+        for total, part in zip(self._sums, self._sums_of(batch, count), strict=True):
+            total.assign_add(part)
+
+    def _step_from_sums(self, step: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+        loss = self._apply([total.read_value() for total in self._sums], step, rate)
+        for total in self._sums:
+            total.assign(tf.zeros(total.shape))
+        return loss
 
     def _next(self, batches: Any) -> Any:
         batch, _, positions = next(batches)
@@ -149,7 +167,7 @@ class Training:
         targets = tf.reduce_sum(tf.cast(outputs.targets, tf.float32))
         return [loss, targets, *map(tf.convert_to_tensor, gradients)], dict(outputs.state)
 
-    def _apply(self, sums: Sequence[tf.Tensor], step: tf.Tensor) -> tf.Tensor:
+    def _apply(self, sums: Sequence[tf.Tensor], step: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
         loss, gradients, norm = self._means(_sum_over_replicas(list(sums)))
         if limit := self._config.task.gradient_clip_norm:
             # Most gradients are under the limit, and are then spared a pass.
@@ -161,7 +179,7 @@ class Training:
             )
         # The kernels write in place, and would first copy a weight that is still being read.
         with tf.control_dependencies([loss]):
-            self.optimizer.apply(gradients, step)
+            self.optimizer.apply(gradients, step, rate)
         return loss
 
     def _penalised_means(self, sums: Sequence[tf.Tensor]) -> tuple[tf.Tensor, Batch, tf.Tensor]:

@@ -1,7 +1,7 @@
 """The ways in which a check ends without passing."""
 
 import traceback
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import ClassVar
 
 from mlconform.errors import ProtocolError
@@ -40,6 +40,12 @@ class PackageAbsent(Signal):
     outcome = Outcome.NOT_RUN
 
 
+class NotOnTheDevice(Signal):
+    """It ran elsewhere, or cannot be tried there. So it says nothing of that device."""
+
+    outcome = Outcome.NOT_RUN
+
+
 class NotApplicable(Signal):
     """What the adapter declares leaves this case with nothing to check."""
 
@@ -64,6 +70,12 @@ def require(condition: object, expectation: str) -> None:
     """State what must be true of a check's input for its comparison to mean anything."""
     if not condition:
         raise Vacuous(f"The check cannot tell right from wrong unless {expectation}.")
+
+
+def require_placement(found: Collection[str], device: str) -> None:
+    """No check may pass for an accelerator on the strength of a run on the CPU."""
+    if device != "cpu" and set(found) != {device}:
+        raise NotOnTheDevice(f"It computed on {sorted(found)}, and not on the {device}.")
 
 
 def classify(error: BaseException) -> Finding:

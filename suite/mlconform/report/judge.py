@@ -185,8 +185,9 @@ def _stale(
         if outcome in (Outcome.PASSED, Outcome.UNSUPPORTED):
             name = f"{entry.requirement} [{entry.case}]" if entry.case else entry.requirement
             now = "passes" if outcome is Outcome.PASSED else "is unsupported"
+            doubt = f", or the target has no {entry.part!r}" if entry.part else ""
             yield Problem(
                 ExitStatus.BROKEN,
-                f"The known failure {name} now {now} on {covered[0].planned.key.device}. "
+                f"The known failure {name} now {now} on {covered[0].planned.key.device}{doubt}. "
                 "Take it out of the known-failures file.",
             )

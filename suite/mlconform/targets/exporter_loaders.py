@@ -13,7 +13,7 @@ from mlconform.contracts.exporter import Arrays, Predictor
 def load_reference(name: str, path: Path, device: Device) -> Predictor:
     from mlconform_reference.exporter import load_predictor
 
-    predictor = load_predictor(path)
+    predictor = load_predictor(path, device="cuda" if device == "gpu" else device)
     return lambda inputs: predictor(np.moveaxis(inputs["image"], 0, -1))
 
 

@@ -13,6 +13,7 @@ from mlconform.contracts.ema.pytorch import (
     TorchAverage,
     TorchModel,
     data_parallel,
+    devices_of,
     probe_loader,
     probe_model,
     to_numpy,
@@ -94,4 +95,8 @@ class ReferenceEma(TorchAdapter):
         )
         resume = reference.latest_checkpoint(job.folder) if job.resume else None
         runner.fit(probe_loader(job), job.epochs, resume=resume)
-        return Trained(live=to_numpy(model.state_dict()), average=to_numpy(hook.ema.average()))
+        return Trained(
+            live=to_numpy(model.state_dict()),
+            average=to_numpy(hook.ema.average()),
+            devices=devices_of(model.parameters()),
+        )

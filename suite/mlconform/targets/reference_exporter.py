@@ -6,7 +6,7 @@ import io
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 from PIL import Image
 from torch import nn
 
+from mlconform.adapter import Device
 from mlconform.contracts.exporter import (
     Array,
     Arrays,
@@ -33,7 +34,7 @@ from mlconform.targets.awkward_layers import BranchesOnData
 from mlconform.targets.exporter_loaders import load_reference
 from mlconform.targets.shapes_detector import CAPABILITIES, OPTIONS, SIZES, ShapesDetector
 from mlconform_reference import ema
-from mlconform_reference.exporter import ExportError, cli, export
+from mlconform_reference.exporter import ExportError, export
 
 
 def _formats() -> list[Format]:
@@ -43,12 +44,16 @@ def _formats() -> list[Format]:
         del runtimes["torchscript"]
     formats = []
     for name, runtime in runtimes.items():
-        formats.append(Format(name, runtime, SIZES, style="torchvision"))
-        formats.append(Format(f"{name}@c2_ops", runtime, SIZES, style="caffe2"))
+        devices: Sequence[Device] = ("cpu", "gpu") if name == "pt2" else ("cpu",)
+        formats.append(Format(name, runtime, SIZES, devices=devices, style="torchvision"))
+        formats.append(Format(f"{name}@c2_ops", runtime, SIZES, devices=devices, style="caffe2"))
     return [*formats, Format("onnx_int8", runtimes["onnx"], SIZES, int8_quality=0.8)]
 
 
 def _command(request: Request, *arguments: object) -> Mapping[str, Path]:
+    # Imported late, so that the other checks run without the config's packages.
+    from mlconform_reference.exporter import cli
+
     flags = ["--predictor-types", *request.formats, "--output-dir", request.folder]
     with (
         contextlib.redirect_stdout(io.StringIO()) as report,
@@ -77,8 +82,10 @@ def _torch_module(name: str, path: Path) -> Any:
 class ReferenceExporter(ShapesDetector):
     packages = ("mlconform", "torch", "torchvision", "onnxruntime")
     capabilities = CAPABILITIES | {
-        *("batch", "ema", "int8", "manifest", "multi_format", "precision", "skip", "styles")
+        *("batch", "ema", "int8", "manifest", "multi_format"),
+        *("portable", "precision", "skip", "styles"),
     }
+    devices = ("cpu", "gpu")
     formats = _formats()
     conventions = Conventions(cap=ShapesDetector.conventions.cap)
     unexportable_layer = BranchesOnData
@@ -100,6 +107,13 @@ class ReferenceExporter(ShapesDetector):
         examples = [np.moveaxis(request.example["image"], 0, -1)]
         skip = request.skip_failures
         return export(model, examples, request.folder, request.formats, skip_if_fail=skip).exported
+
+    def output_devices(self, predictor: Predictor, inputs: Arrays) -> Collection[str]:
+        """It returns arrays, so torch's allocator is the witness."""
+        before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+        predictor(inputs)
+        after = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+        return {"gpu" if after > before else "cpu"}
 
     def run_batch(self, predictor: Predictor, rows: Sequence[Arrays]) -> Sequence[Arrays]:
         images = [row["image"] for row in rows]

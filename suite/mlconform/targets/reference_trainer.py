@@ -113,7 +113,7 @@ def _trained(config: reference.Experiment, job: Job, folder: Path) -> Trained:
 
 class ReferenceTrainer(TrainerAdapter):
     packages = ("mlconform", "tensorflow")
-    devices = ("cpu", "gpu")
+    devices = ("cpu", "gpu", "tpu")
     capabilities = tuple(specs()["trainer"].capabilities)
     conventions = Conventions(reported_loss="window", remainder="carried")
 
@@ -136,7 +136,12 @@ class ReferenceTrainer(TrainerAdapter):
             evaluator = reference.Evaluator.of(config)
             results = [evaluator.run() for _ in range(times)]
         task = evaluator.task
-        return Evaluated(results=results, weights=_weights(task), replicas=_replicas(task))
+        return Evaluated(
+            results=results,
+            weights=_weights(task),
+            devices=devices_of(task.variables.values()),
+            replicas=_replicas(task),
+        )
 
     def evaluate_checkpoint(self, job: Job, folder: Path) -> Metrics:
         with _config(job, _settings(job)) as config:

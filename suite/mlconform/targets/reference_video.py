@@ -16,14 +16,17 @@ from mlconform.contracts.trainer import (
     VideoJob,
     VideoModel,
 )
+from mlconform.targets.tensorflow_devices import devices_of
 from mlconform_reference import trainer as reference
+from mlconform_reference.trainer.strategy import build_strategy
 from mlconform_reference.trainer.stream import Stream
 from mlconform_reference.trainer.task import penalty
 from mlconform_reference.trainer.video.records import VideoRecords, dequantize
 
 
 def runtime(device: Device, replicas: int = 1) -> dict[str, Any]:
-    return {"runtime.num_gpus": 0, f"runtime.num_{device}s": replicas}
+    settings = {"runtime.num_gpus": 0, f"runtime.num_{device}s": replicas}
+    return settings | {"runtime.tpu": "local" if device == "tpu" else None}
 
 
 def saved_weights(folder: Path) -> Mapping[int, Arrays]:
@@ -60,8 +63,10 @@ def classify(
         "feature_sizes": [model.features],
         "num_classes": model.classes,
     }
-    with tf.device(device.upper()):
-        task = _config(model, data, {}).build_task()
+    config = _config(model, data, runtime(device))
+    build_strategy(config.runtime)  # It starts a TPU.
+    with tf.device(f"{device.upper()}:0"):
+        task = config.build_task()
         for name, variable in task.variables.items():
             variable.assign(weights[name])
         tensors = map(tf.constant, (batch.features, batch.lengths, batch.labels))
@@ -72,6 +77,7 @@ def classify(
             probabilities=outputs.ranking[0].numpy(),
             loss=float(loss + penalty(task, model.l2)),
             weights={name: value.numpy() for name, value in after.items()},
+            devices=devices_of(task.variables.values()),
         )
 
 

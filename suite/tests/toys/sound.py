@@ -168,7 +168,7 @@ class Full(Minimal):
         (job.folder / "run").write_bytes(pickle.dumps((job.epochs, model.arrays, velocity)))
         average.save(job.folder)
         final = average.read() if self.conventions.write_back_at_end and average.arrays else None
-        return Trained(live=model.arrays, average=average.read(), final=final)
+        return Trained(live=model.arrays, average=average.read(), final=final, devices={job.device})
 
 
 def varied(**conventions):

@@ -26,6 +26,13 @@ _MATCHED_IN_INT8 = 0.8
 _TRACED_SIZE = (3, 261, 333)
 
 
+def _read(example: Any) -> Array:
+    try:
+        return images.as_chw(example)
+    except (OSError, TypeError, ValueError) as error:
+        raise ExportError(f"Cannot use an example. {error}") from None
+
+
 class Detector(Subject):
     def __init__(self, model: MaskRCNN, examples: Sequence[Any]) -> None:
         if model.roi_heads.has_keypoint() or {p.dtype for p in model.parameters()} != {
@@ -38,20 +45,37 @@ class Detector(Subject):
             "max_size": transform.max_size,
             "fixed_size": transform.fixed_size and list(transform.fixed_size[::-1]),
         }
-        self._images = list(map(self._prepared, examples))
-        # First on an ordinary size, from which the model infers its pyramid's scales for good.
-        self._side = self._eager(np.zeros(_TRACED_SIZE, np.float32)).masks.shape[-1]
+        originals = list(map(_read, examples))
+        self._images = list(map(self._resized, originals))
         mirrored = np.ascontiguousarray(self._images[0][:, :, ::-1].transpose(0, 2, 1))
-        self._trials = [(image, self._eager(image)) for image in (*self._images, mirrored)]
-
-    def _prepared(self, example: Any) -> Array:
         try:
-            planes = images.as_chw(example)
-        except (OSError, TypeError, ValueError) as error:
-            raise ExportError(f"Cannot use an example. {error}") from None
-        return images.resize(
-            planes, images.input_size(planes.shape[1], planes.shape[2], self._resize)
-        )
+            # First on an ordinary size, from which the model infers its pyramid's scales for good.
+            _, height, self._side = self._eager(np.zeros(_TRACED_SIZE, np.float32)).masks.shape
+            self._trials = [(image, self._eager(image)) for image in (*self._images, mirrored)]
+            is_ordinary = height == self._side and all(
+                map(self._is_as_called, originals, self._trials)
+            )
+        except Exception as error:
+            raise ExportError(
+                f"The model must take RGB images and have a mask head. It raised {error!r}"
+            ) from error
+        if not is_ordinary:
+            raise ExportError(
+                "The model's masks are not square, or calling it gives other detections than its "
+                "parts do. Its own forward, transform and hooks cannot be exported."
+            )
+
+    def _resized(self, planes: Array) -> Array:
+        size = images.input_size(planes.shape[1], planes.shape[2], self._resize)
+        return images.resize(planes, size)
+
+    def _is_as_called(self, original: Array, trial: tuple[Array, Detections]) -> bool:
+        image, parts = trial
+        (found,) = self._model([torch.from_numpy(original)])
+        ratios = np.divide(image.shape[:0:-1], original.shape[:0:-1])
+        boxes, classes = found["boxes"].numpy() * np.tile(ratios, 2), found["labels"].numpy() - 1
+        matched = count_matches(parts._replace(boxes=boxes, classes=classes), parts, is_int8=True)
+        return matched >= _MATCHED_IN_INT8 * max(len(classes), len(parts.classes))
 
     def _eager(self, image: Array) -> Detections:
         """The model's own forward, without its resizing and pasting."""

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from mlconform.adapter import Device
+from mlconform.adapter import Device, device_names
 from mlconform.checking.boundary import arrange, call
 from mlconform.checking.compare import Arrays, is_close, received
 from mlconform.contracts.ema.declared import Decays
@@ -125,6 +125,8 @@ class Ema(ExitStack):
         trained = call(self.adapter.train, dataclasses.replace(job, samples=job.samples.copy()))
         if not isinstance(trained, Trained):
             raise ProtocolError(f"train() returned {trained!r}. Return a Trained.")
+        if (found := device_names(trained.devices, "Trained.devices")) != {job.device}:
+            raise ProtocolError(f"train() was asked for the {job.device}, and ran on {found}.")
         final = trained.live if trained.final is None else trained.final
         return Trained(
             live=received(trained.live, "Trained.live"),

@@ -100,6 +100,8 @@ class Trained:
     average: Arrays
     final: Arrays | None = None
     """The weights once training has returned, if `live` was read earlier than that."""
+    devices: Collection[str] = ("cpu",)
+    """Where the model really trained."""
 
 
 class Model(Part):

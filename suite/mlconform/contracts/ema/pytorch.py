@@ -20,6 +20,7 @@ __all__ = [
     "TorchAverage",
     "TorchModel",
     "data_parallel",
+    "devices_of",
     "probe_loader",
     "probe_model",
     "to_numpy",
@@ -47,7 +48,7 @@ def to_numpy(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
     }
 
 
-def _devices(tensors: Iterable[torch.Tensor]) -> set[str]:
+def devices_of(tensors: Iterable[torch.Tensor]) -> set[str]:
     names = {"cuda": "gpu", "xla": "tpu"}
     return {names.get(tensor.device.type, tensor.device.type) for tensor in tensors}
 
@@ -127,7 +128,7 @@ class TorchModel(Model):
             setattr(owner, attribute, torch.tensor(array).to(getattr(owner, attribute)))
 
     def devices(self) -> Collection[str]:
-        return _devices(self._tensors().values())
+        return devices_of(self._tensors().values())
 
     def training_state(self) -> Arrays:
         state = {
@@ -192,7 +193,7 @@ class TorchAverage(Average):
         return to_numpy({_unwrapped(name): tensor for name, tensor in self.tensors().items()})
 
     def devices(self) -> Collection[str]:
-        return _devices(self.tensors().values())
+        return devices_of(self.tensors().values())
 
 
 def _unwrapped(name: str) -> str:

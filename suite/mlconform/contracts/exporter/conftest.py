@@ -22,4 +22,6 @@ def exporters() -> Iterator[Exporters]:
 
 @pytest.fixture
 def exporter(adapter: ExporterAdapter[Any], device: Device, exporters: Exporters) -> Exporter:
-    return exporters(adapter, device)
+    exporter = exporters(adapter, device)
+    exporter.begin_check()
+    return exporter

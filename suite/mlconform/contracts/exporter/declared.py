@@ -13,6 +13,7 @@ _PREREQUISITES = {
     "skip": ["multi_format"],
     "styles": ["detection"],
 }
+_LARGEST_SHARE = 0.25
 _SHARED_METHODS = {"load_raw": ("manifest", "styles"), "weight_dtypes": ("int8", "precision")}
 
 
@@ -61,8 +62,9 @@ def _of_format(form: Format, sizes: Mapping[str, int]) -> Iterator[str]:
         yield f"has the `runtime` {form.runtime!r}. Make it a tuple of names."
     if not form.devices or not set(form.devices) <= set(DEVICES):
         yield f"has the `devices` {form.devices!r}. Choose from {DEVICES}."
-    if not 0 <= form.tolerance < 1:
-        yield f"has the `tolerance` {form.tolerance!r}. Give a share below 1."
+    for name, share in (("tolerance", form.tolerance), ("flipped", form.flipped)):
+        if not 0 <= share <= _LARGEST_SHARE:
+            yield f"has the `{name}` {share!r}. Give a share of at most {_LARGEST_SHARE}."
     if form.int8_quality is not None and not 0 < form.int8_quality <= 1:
         yield f"has the `int8_quality` {form.int8_quality!r}. Give a share above 0."
     if form.style not in (None, "torchvision", "caffe2"):

@@ -62,3 +62,9 @@ def overlapping_pairs(got: Arrays, expected: Arrays, least_iou: float) -> list[t
     iou = shared / np.maximum(areas[0] + areas[1] - shared, 1e-12)
     fits = (iou >= least_iou) & (expected["classes"][:, None] == got["classes"][None])
     return pair_up(np.where(fits, -iou, np.inf))
+
+
+def share_of_overlap(one: Array, other: Array) -> float:
+    """The IoU of two masks. Two empty ones agree."""
+    one, other = one > 0.5, other > 0.5
+    return float((one & other).sum() / union) if (union := (one | other).sum()) else 1.0

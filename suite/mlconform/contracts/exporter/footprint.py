@@ -1,8 +1,8 @@
 """What a process's first export changes outside its folder. A later one may find it all done."""
 
 import builtins
+import copy
 import os
-import pickle
 import random
 import sys
 import tempfile
@@ -49,11 +49,10 @@ def _observe(adapter: ExporterAdapter[Any], device: Device, root: Path) -> Footp
     before = _states(adapter)
     export = exporter.export(exporter.of_model(models[0]))
     after = _states(adapter)
-    for form in exporter.formats:
-        export.path(form)
+    export.require_any(exporter.formats)
     stray = [f"{name} in the working directory" for name in _files(working)]
     beside = (
-        name for name in _files(outputs) if not (outputs / name).is_relative_to(export.folder)
+        name for name in _files(outputs) if not export.own_folders & set((outputs / name).parents)
     )
     stray += [f"{name} beside the output folder" for name in beside]
     # A cache is filled once, and a leak grows.
@@ -72,7 +71,7 @@ def _files(folder: Path) -> list[str]:
 def _states(adapter: ExporterAdapter[Any]) -> dict[str, Mapping[str, object]]:
     python = {
         "the state of random": random.getstate(),
-        "the state of numpy.random": pickle.dumps(np.random.get_state()),
+        "the state of numpy.random": np.random.get_state(),
         "print": builtins.print,
         "sys.stdout": sys.stdout,
         "the working directory": str(Path.cwd()),
@@ -80,7 +79,7 @@ def _states(adapter: ExporterAdapter[Any]) -> dict[str, Mapping[str, object]]:
     is_readable = "framework_state" in adapter.capabilities
     return {
         "python": python,
-        "framework": dict(arrange(adapter.framework_state)) if is_readable else {},
+        "framework": copy.deepcopy(dict(arrange(adapter.framework_state))) if is_readable else {},
     }
 
 
@@ -88,5 +87,13 @@ def _changes(before: Mapping[str, object], after: Mapping[str, object]) -> list[
     return [
         f"{name} (from {value} to {after.get(name)})" if isinstance(value, int) else name
         for name, value in before.items()
-        if not np.all(after.get(name) == value)
+        if not _is_equal(value, after.get(name))
     ]
+
+
+def _is_equal(one: Any, other: Any) -> bool:
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return _is_equal(list(one.items()), list(other.items()))
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_is_equal, one, other))
+    return np.array_equal(one, other) if hasattr(one, "shape") else bool(one == other)

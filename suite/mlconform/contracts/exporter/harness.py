@@ -19,9 +19,10 @@ from mlconform.checking.signals import (
     classify,
     require,
 )
-from mlconform.contracts.exporter.exports import Action, Export, run_export
+from mlconform.contracts.exporter.exports import Action, Export, run_each_if_need_be, run_export
 from mlconform.contracts.exporter.matching import Matcher
 from mlconform.contracts.exporter.protocol import ExporterAdapter, Format, Predictor, Request
+from mlconform.contracts.exporter.quality import share_matched
 from mlconform.contracts.exporter.samples import Samples, copied
 from mlconform.errors import ProtocolError
 
@@ -49,6 +50,7 @@ class Exporter:
         self.formats = tuple(adapter.formats)
         self.samples = Samples(adapter, device)
         self._folder = folder
+        self._served: dict[str, Loaded] = {}
         self._kept: dict[Hashable, Any] = {}
 
     def has(self, capability: str) -> bool:
@@ -77,16 +79,22 @@ class Exporter:
     def export(
         self, action: Action, formats: Sequence[Format] | None = None, **options: Any
     ) -> Export:
-        return run_export(
-            action, self._request(formats, options), together=self.has("multi_format")
-        )
+        request = self._request(formats, options)
+        return run_each_if_need_be(action, request, together=self.has("multi_format"))
+
+    def export_once(self, action: Action, formats: Sequence[Format], **options: Any) -> Export:
+        """With no second call after an error."""
+        request = self._request(formats, options)
+        return run_export(action, request, together=self.has("multi_format"))
 
     def attempt(
         self, action: Action, formats: Sequence[Format] | None = None, **options: Any
     ) -> Export:
         """An export that may be refused, in which one format's refusal hides no other's result."""
         if self.has("skip"):
-            export = self.export(action, formats, skip_failures=True, **options)
+            export = self.export_once(
+                action, formats or self.formats, skip_failures=True, **options
+            )
             if not export.errors:
                 return export
         return run_export(action, self._request(formats, options), together=False)
@@ -102,8 +110,14 @@ class Exporter:
     def standard_model(self) -> Any:
         return self.once("standard model", self.samples.model)
 
+    def begin_check(self) -> None:
+        """A predictor may have state, which must not reach from one check into the next."""
+        self._served.clear()
+
     def served(self, form: Format) -> Loaded:
-        return self.once(("served", form.name), lambda: self.load(form, self.standard().path(form)))
+        if form.name not in self._served:
+            self._served[form.name] = self.load(form, self.standard().path(form))
+        return self._served[form.name]
 
     def load(self, form: Format, path: Path, device: Device | None = None) -> Loaded:
         device = device or self.device_for(form)
@@ -136,24 +150,42 @@ class Exporter:
         require(not matcher.is_same(first, second), "the models of seeds 0 and 1 differ")
 
     def assert_matches_eager(self, form: Format, inputs: Arrays, when: str) -> None:
-        got = self.served(form)(inputs)
-        self.matcher(form).assert_follows(
-            got=got, oracle=self.samples.eager, inputs=inputs, when=when
-        )
+        got, matcher = self.served(form)(inputs), self.matcher(form)
+        if is_float(form):
+            matcher.assert_follows(got=got, oracle=self.samples.eager, inputs=inputs, when=when)
+        else:
+            matcher.assert_well_formed(got=got, expected=self.samples.eager(inputs), when=when)
 
     def assert_serves_as_usual(self, form: Format, path: Path, when: str) -> None:
         """Like the standard artifact, so that what is wrong with both is blamed only once."""
-        inputs, matcher = self.samples.probe, self.matcher(form)
-        got = self.load(form, path)(inputs)
-        if not matcher.is_same(got, self.samples.eager(inputs)):
+        inputs, matcher, predictor = self.samples.probe, self.matcher(form), self.load(form, path)
+        got = predictor(inputs)
+        if not is_float(form):
+            self._assert_as_good_as_usual(form, predictor, when)
+        elif not matcher.is_same(got, self.samples.eager(inputs)):
             matcher.assert_follows(got=got, oracle=self.served(form), inputs=inputs, when=when)
+
+    def _assert_as_good_as_usual(self, form: Format, predictor: Loaded, when: str) -> None:
+        """A calibration may be random, so two sound artifacts need not agree."""
+        probe, exactly = self.samples.probe, self.matcher(replace(form, tolerance=1e-7))
+        if exactly.is_same(got := predictor(probe), self.served(form)(probe)):
+            return
+        other = self.export(self.of_model(self.samples.model(1)), [form]).path(form)
+        if exactly.is_same(got, self.load(form, other)(probe)):
+            raise Violation(f"the answer {when}: got that of the other weights")
+        own, usual = (
+            share_matched(each, self.matcher(form), self.samples)
+            for each in (predictor, self.served(form))
+        )
+        if own < (form.int8_quality or 0) <= usual:
+            raise Violation(f"the quality {when}: got {own:.0%}, expected {form.int8_quality:.0%}")
 
 
 Exporters = Callable[[ExporterAdapter[Any], Device], Exporter]
 
 
 def is_float(form: Format) -> bool:
-    """The values of an int8 format are judged by its declared quality alone."""
+    """The values of an int8 format are held only to its declared quality."""
     return form.int8_quality is None
 
 

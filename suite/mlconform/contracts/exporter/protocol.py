@@ -34,6 +34,8 @@ class Format:
     """Its per-detection outputs always have so many rows. Padding has no score above 0."""
     int8_quality: float | None = None
     """It is quantised, and matches at least this share of the detections, or of the values."""
+    flipped: float = 0
+    """The share of an integer or bool output that rounding may change, as in an argmax."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Request:
     example: Arrays
     skip_failures: bool = False
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
+    """Of the weights. The predictor still gets the usual inputs, and may have to cast them."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,10 @@ class ExporterAdapter(Adapter, Generic[Model]):
     """The first is tried before any check runs."""
 
     example_sizes: Mapping[str, int] = {}
-    """By any names. `batch`, and a detector's `height` and `width`, mean what they say."""
+    """By any names. `batch`, and a detector's `height` and `width`, mean what they say.
+
+    With `styles`, they are sizes at which the model does not resize.
+    """
 
     model_modules: Collection[str] = ()
     """What defines the model, its framework included. A server has only a format's `runtime`."""

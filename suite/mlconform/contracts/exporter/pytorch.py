@@ -1,5 +1,6 @@
 """The part of an exporter's adapter that is the same for every model of PyTorch."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
@@ -28,8 +29,9 @@ class TorchAdapter(ExporterAdapter[nn.Module]):
             return super().why_absent(device)
         if not torch.cuda.is_available():
             return "torch finds no CUDA device"
-        # The tolerances are those of float32.
+        # The tolerances are those of float32. The variable reaches the checks' own processes too.
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
         return None
 
     def model_devices(self, model: nn.Module) -> Collection[str]:

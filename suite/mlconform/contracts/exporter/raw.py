@@ -92,6 +92,7 @@ def detections_of(
 ) -> Arrays:
     """The same for both styles: each detection has its own class's mask."""
     named = by_signature(form, run_raw(exporter, form, raw_inputs(form, inputs), path))
+    named = exporter.matcher(form).unpadded(named)
     classes, masks = named["classes"], named["masks"]
     if form.style == "caffe2" and not np.isin(classes, np.arange(masks.shape[1])).all():
         raise Violation(

@@ -38,7 +38,7 @@ class Samples:
 
     def _placed(self, model: Any) -> Any:
         places = device_names(arrange(self._adapter.model_devices, model), "model_devices()")
-        if places != {self._device}:
+        if places - {self._device}:
             raise ProtocolError(
                 f"model_devices() gave {sorted(places)} for a model on the {self._device}. "
                 "Build it there, and have model_devices() say where it is."

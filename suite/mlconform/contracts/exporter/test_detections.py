@@ -1,15 +1,17 @@
 """A detector's outputs, whose number depends on the data."""
 
-import numpy as np
-
 from mlconform.checking.compare import Array, Arrays
 from mlconform.checking.declare import case, each, requirement
 from mlconform.checking.signals import NotApplicable, Violation, require
-from mlconform.contracts.exporter.detections import count_rows, nearest_rows, overlapping_pairs
+from mlconform.contracts.exporter.detections import (
+    count_rows,
+    nearest_rows,
+    overlapping_pairs,
+    share_of_overlap,
+)
 from mlconform.contracts.exporter.harness import (
     Exporter,
     Loaded,
-    float_formats,
     is_float,
     per_format,
 )
@@ -37,9 +39,7 @@ def test_rows_are_aligned(exporter: Exporter, form: Format) -> None:
     samples, matcher = exporter.samples, exporter.matcher(form)
 
     def is_near(got: Array, due: Array) -> bool:
-        return got.shape == due.shape and bool(
-            np.allclose(got.astype(float), due.astype(float), rtol=0, atol=matcher.tolerance(due))
-        )
+        return got.shape == due.shape and bool(matcher.are_near(got, due).all())
 
     for number in range(_PICTURES):
         inputs = samples.find(
@@ -67,18 +67,18 @@ def _assert_empty(exporter: Exporter, form: Format, predictor: Loaded, blank: Ar
         seen = f"{got[name].dtype} of {got[name].ndim} axes" if name in got else "nothing"
         if seen != due:
             raise Violation(f"{name} with nothing to find: got {seen}, expected {due} as usual")
-    if rows := len(exporter.matcher(form).unpadded(got)["scores"]):
+    if (rows := len(exporter.matcher(form).unpadded(got)["scores"])) and is_float(form):
         raise Violation(f"detections with nothing to find: got {rows}, expected 0")
 
 
 @requirement("EXP-17", case("no-detections"))
-@per_format(is_float)
+@per_format()
 def test_no_detections(exporter: Exporter, form: Format) -> None:
     _assert_empty(exporter, form, exporter.served(form), exporter.samples.blank())
 
 
 @requirement("EXP-17", case("no-proposals", needs=["proposals"]))
-@per_format(is_float)
+@per_format()
 def test_no_proposals(exporter: Exporter, form: Format) -> None:
     samples, make = exporter.samples, exporter.adapter.make_selective
     model = samples.odd_model(make)
@@ -88,9 +88,7 @@ def test_no_proposals(exporter: Exporter, form: Format) -> None:
 
     export = exporter.once(
         "selective",
-        lambda: exporter.export(
-            exporter.of_model(samples.odd_model(make)), float_formats(exporter)
-        ),
+        lambda: exporter.export(exporter.of_model(samples.odd_model(make))),
     )
 
     _assert_empty(exporter, form, exporter.load(form, export.path(form)), samples.blank(model))
@@ -120,27 +118,20 @@ def test_matches_for_any_count(exporter: Exporter, form: Format, amount: str) ->
 
 
 @requirement("EXP-20")
-@per_format(is_float)
+@per_format()
 def test_exports_from_an_empty_example(exporter: Exporter, form: Format) -> None:
     samples = exporter.samples
     exporter.served(form)
 
     export = exporter.once(
         "blank example",
-        lambda: exporter.attempt(
-            exporter.of_model(samples.model()), float_formats(exporter), example=samples.blank()
-        ),
+        lambda: exporter.attempt(exporter.of_model(samples.model()), example=samples.blank()),
     )
 
     if form.name in export.paths:
         exporter.assert_serves_as_usual(
             form, export.path(form), "of an export from an empty example"
         )
-
-
-def _covers(got: Array, due: Array) -> bool:
-    ours, theirs = got > 0.5, due > 0.5
-    return bool((ours & theirs).sum() >= _FRAME_IOU * (ours | theirs).sum())
 
 
 @requirement("EXP-24", *each("output", ["boxes", "masks"]))
@@ -165,7 +156,8 @@ def test_answers_in_the_original_frame(exporter: Exporter, form: Format, output:
                     raise Violation(f"a mask at {sizes}: got shape {shape}, expected {frame}")
                 due += len(pairs)
                 placed += sum(
-                    _covers(got["masks"][row], expected["masks"][own]) for own, row in pairs
+                    share_of_overlap(got["masks"][row], expected["masks"][own]) >= _FRAME_IOU
+                    for own, row in pairs
                 )
             else:
                 placed, due = placed + len(pairs), due + len(expected["scores"])

@@ -9,7 +9,7 @@ from mlconform.adapter import Device
 from mlconform.checking.boundary import refuses
 from mlconform.checking.compare import Arrays
 from mlconform.checking.declare import case, requirement
-from mlconform.checking.signals import NotApplicable, Raised, Violation, require
+from mlconform.checking.signals import NotApplicable, Raised, Signal, Violation, require
 from mlconform.contracts.exporter.exports import Export
 from mlconform.contracts.exporter.harness import Exporter, float_formats, is_float, per_format
 from mlconform.contracts.exporter.protocol import Format
@@ -24,6 +24,8 @@ def test_reports_an_artifact_that_loads(exporter: Exporter, form: Format) -> Non
         raise Violation(f"the reported artifact does not exist: {path.name}")
 
     exporter.served(form)
+    if (error := exporter.standard().joint_error) and not exporter.standard().errors:
+        raise Violation(f"each format can be exported alone, and not all together. {error}")
 
 
 @requirement("EXP-03")
@@ -31,7 +33,9 @@ def test_names_an_unknown_format(exporter: Exporter, device: Device) -> None:
     known = exporter.formats[0]
     exporter.standard().path(known)
 
-    export = exporter.export(exporter.of_model(exporter.samples.model()), [known, Format(_UNKNOWN)])
+    export = exporter.export_once(
+        exporter.of_model(exporter.samples.model()), [known, Format(_UNKNOWN)]
+    )
 
     if not export.errors:
         raise Violation(
@@ -49,7 +53,7 @@ def _fails(exporter: Exporter, form: Format) -> bool:
 def _doomed(exporter: Exporter, formats: list[Format], **options: object) -> Export:
     model = exporter.samples.odd_model(exporter.adapter.make_unexportable)
     exporter.samples.eager(exporter.samples.example, model)
-    return exporter.export(exporter.of_model(model), formats, **options)
+    return exporter.export_once(exporter.of_model(model), formats, **options)
 
 
 def _failed_alone(exporter: Exporter, form: Format) -> Export:
@@ -88,7 +92,9 @@ def test_raises_when_a_format_fails(exporter: Exporter, form: Format) -> None:
 @requirement("EXP-04", case("skip", needs=["skip"]))
 @per_format()
 def test_goes_on_if_told_to_skip(exporter: Exporter, form: Format) -> None:
-    failing_first = sorted(exporter.formats, key=lambda each: not _fails(exporter, each))
+    exporter.standard().path(form)
+    usable = [each for each in exporter.formats if each.name in exporter.standard().paths]
+    failing_first = sorted(usable, key=lambda each: not _fails(exporter, each))
     export = exporter.once("skip", lambda: _doomed(exporter, failing_first, skip_failures=True))
 
     if not _fails(exporter, form):
@@ -98,7 +104,7 @@ def test_goes_on_if_told_to_skip(exporter: Exporter, form: Format) -> None:
     elif form.name in export.paths:
         _require_no_export(exporter, form, export)
         raise Violation("it failed, and is listed as a success")
-    elif export.errors and not all(_fails(exporter, each) for each in exporter.formats):
+    elif export.errors and not all(_fails(exporter, each) for each in usable):
         # With nothing left to go on to, an error is a fair way to say that all have failed.
         raise Violation(f"it was told to skip. {export.errors[form.name]}")
 
@@ -143,7 +149,7 @@ def _exported_twice(exporter: Exporter) -> tuple[dict[str, Arrays], Export]:
     samples, served = exporter.samples, {}
     first = exporter.export(exporter.of_model(samples.model(1)))
     for form in exporter.formats:
-        with contextlib.suppress(Raised, Violation):
+        with contextlib.suppress(Signal):
             served[form.name] = exporter.load(form, first.path(form))(samples.probe)
     return served, exporter.export(exporter.of_model(samples.model(0)), folder=first.folder)
 
@@ -161,8 +167,7 @@ def test_serves_the_new_weights(exporter: Exporter, form: Format) -> None:
     exactly = exporter.matcher(replace(form, tolerance=1e-7))
     if form.name in served and exactly.is_same(got, served[form.name]):
         raise Violation("after an export of other weights to its folder, it answers as before")
-    if is_float(form):
-        exporter.assert_serves_as_usual(form, second.path(form), "after a second export")
+    exporter.assert_serves_as_usual(form, second.path(form), "after a second export")
 
 
 @requirement("EXP-08", case("alongside", needs=["multi_format"]))

@@ -14,11 +14,12 @@ from typing import Any
 import pytest
 
 from mlconform.checking.boundary import arrange, call
-from mlconform.checking.compare import Array, is_close
+from mlconform.checking.compare import Array
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import PackageAbsent, Raised, Violation
 from mlconform.contracts.exporter.files import set_aside
 from mlconform.contracts.exporter.harness import Exporter, per_format
+from mlconform.contracts.exporter.matching import Matcher
 from mlconform.contracts.exporter.protocol import Format, Manifest, TensorInfo
 from mlconform.contracts.exporter.raw import raw_inputs, run_raw
 from mlconform.errors import ProtocolError
@@ -43,6 +44,9 @@ def _manifest(exporter: Exporter, form: Format) -> Manifest:
     manifest = call(exporter.adapter.read_manifest, _document(exporter, form))
     if not isinstance(manifest, Manifest):
         raise ProtocolError(f"read_manifest() returned {manifest!r:.80}. Return a Manifest.")
+    for entry in (*manifest.inputs, *manifest.outputs):
+        if not isinstance(entry, TensorInfo):
+            raise ProtocolError(f"A Manifest lists {entry!r:.80}. Make each a TensorInfo.")
     return manifest
 
 
@@ -60,7 +64,7 @@ def test_the_manifest_is_json_with_relative_paths(exporter: Exporter, form: Form
     folder = exporter.standard().folder
 
     for text in _texts(_document(exporter, form)):
-        if text.startswith((str(folder), str(folder.resolve()))):
+        if str(folder) in text or str(folder.resolve()) in text:
             path = text.replace(str(folder), "/OUTPUT_FOLDER")
             raise Violation(f"the manifest holds the absolute path {path}")
 
@@ -77,14 +81,19 @@ def test_every_flat_output_has_its_name(exporter: Exporter, form: Format) -> Non
         )
     # An output that a predictor passes on unchanged shows which flat one it is.
     for name, due in exporter.samples.eager(probe).items():
-        tolerance = float(exporter.matcher(form).tolerance(due))
-        holders = [
-            label
-            for label, array in zip(names, flat, strict=True)
-            if is_close(got={name: array}, expected={name: due}, tolerance=tolerance)
-        ]
-        if holders and name in names and name not in holders:
+        pairs = zip(names, flat, strict=True)
+        holders = [label for label, array in pairs if _holds(exporter.matcher(form), array, due)]
+        if holders and name not in holders:
             raise Violation(f"the flat output that holds {name!r} is named {holders[0]!r}")
+
+
+def _holds(matcher: Matcher, array: Array, due: Array) -> bool:
+    """A detector's rows may be in any order, and among padding."""
+    if not matcher.per_detection or not due.ndim:
+        return array.shape == due.shape and bool(matcher.are_near(array, due).all())
+    if array.shape != (matcher.form.padded_to or len(due), *due.shape[1:]):
+        return False
+    return all(any(matcher.are_near(row, own).all() for row in array) for own in due)
 
 
 @requirement("EXP-10", case("versions"))
@@ -166,12 +175,7 @@ def test_imports_nothing_that_the_manifest_names(
             # The bait's submodules are absent, which is as good as a refusal.
             with set_aside(file, exporter.new_folder()), contextlib.suppress(Raised, PackageAbsent):
                 file.write_text(json.dumps(document).replace(json.dumps(text), baited))
-                call(
-                    exporter.adapter.load,
-                    form.name,
-                    exporter.standard().path(form),
-                    form.devices[0],
-                )
+                exporter.load(form, exporter.standard().path(form))(exporter.samples.probe)
             if sys.modules.pop(bait.stem, None):
                 raise Violation(
                     f"loading imports whatever the manifest has in the place of {text!r}"

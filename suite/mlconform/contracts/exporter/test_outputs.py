@@ -18,8 +18,6 @@ from mlconform.contracts.exporter.samples import copied
 from mlconform.errors import ProtocolError
 
 _OTHER_INPUTS = 8
-# TorchScript optimises a graph after its second call.
-_CALLS = 4
 
 
 @requirement("EXP-15")
@@ -46,7 +44,7 @@ def _has_dynamic_axes(form: Format) -> bool:
 
 
 @requirement("EXP-19", case("sweep"))
-@per_format(is_float, _has_dynamic_axes)
+@per_format(_has_dynamic_axes)
 def test_matches_at_any_declared_size(exporter: Exporter, form: Format, for_all: ForAll) -> None:
     samples, with_detections = exporter.samples, []
 
@@ -75,7 +73,7 @@ def _undeclared(form: Format, example: Mapping[str, int]) -> Iterator[dict[str, 
 
 
 @requirement("EXP-19", case("outside"))
-@per_format(is_float)
+@per_format()
 def test_matches_or_raises_at_other_sizes(exporter: Exporter, form: Format) -> None:
     samples, tried = exporter.samples, 0
     exporter.served(form)(samples.probe)
@@ -95,8 +93,11 @@ def test_matches_or_raises_at_other_sizes(exporter: Exporter, form: Format) -> N
 
 def _run_batch(exporter: Exporter, form: Format, rows: list[Arrays]) -> list[Arrays]:
     predictor = exporter.served(form).predictor
-    answers = call(exporter.adapter.run_batch, predictor, list(map(copied, rows)))
-    if len(answers) != len(rows):
+
+    def run_batch() -> list[Arrays]:
+        return list(exporter.adapter.run_batch(predictor, list(map(copied, rows))))
+
+    if len(answers := call(run_batch)) != len(rows):
         raise Violation(f"answers to a batch of {len(rows)}: got {len(answers)}")
     return [received(answer, "A row of what run_batch() returned") for answer in answers]
 
@@ -129,8 +130,16 @@ def test_repeats_its_result(exporter: Exporter, form: Format) -> None:
     samples, predictor = exporter.samples, exporter.load(form, exporter.standard().path(form))
     first = predictor(samples.probe)
 
-    for number in range(2, _CALLS + 1):
-        predictor(samples.example)
+    ends = ({axis: sizes[end] for axis, sizes in form.dynamic.items()} for end in (-1, 0))
+    others = [
+        samples.example,
+        *(samples.inputs(0, end) for end in ends),
+        samples.inputs(0, objects=0),
+    ]
+
+    for number, other in enumerate(others, 2):
+        with contextlib.suppress(Raised):
+            predictor(other)
         when = f"in call {number} on one input, against the first"
         exporter.matcher(form).assert_same(got=predictor(samples.probe), expected=first, when=when)
 

@@ -9,7 +9,7 @@ from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import Raised, Violation, require
 from mlconform.contracts.exporter.exports import Export
 from mlconform.contracts.exporter.footprint import footprint_of
-from mlconform.contracts.exporter.harness import Exporter, is_float, per_format
+from mlconform.contracts.exporter.harness import Exporter, per_format
 from mlconform.contracts.exporter.protocol import Format
 from mlconform.contracts.exporter.samples import copied
 
@@ -33,8 +33,7 @@ def test_leaves_global_state_alone(
 
 
 def _exported_model(exporter: Exporter) -> Any:
-    for form in exporter.formats:
-        exporter.standard().path(form)
+    exporter.standard().require_any(exporter.formats)
     return exporter.standard_model()
 
 
@@ -107,7 +106,7 @@ def _trains_differently(exporter: Exporter, form: Format) -> bool:
 
 
 @requirement("EXP-07")
-@per_format(is_float)
+@per_format()
 def test_exports_inference_from_train_mode(exporter: Exporter, form: Format) -> None:
     require(_trains_differently(exporter, form), "run_eager() does something else in train mode")
     exporter.served(form)

@@ -60,7 +60,10 @@ def _assert_has_signature(
     got = detections_of(exporter, form, inputs, path)
 
     exporter.matcher(form).assert_follows(
-        got=got, oracle=eager, inputs=inputs, when="of the raw call"
+        got=got,
+        oracle=eager,
+        inputs=inputs,
+        when="of the raw call, at sizes that the model must not resize",
     )
     if not 0 <= got["masks"].min() <= got["masks"].max() <= 1:
         low, high = got["masks"].min(), got["masks"].max()
@@ -73,6 +76,8 @@ def test_the_torchvision_style(exporter: Exporter, form: Format) -> None:
     for inputs in _rich_pictures(exporter):
         _assert_has_signature(exporter, form, inputs)
 
+    largest = {axis: sizes[-1] for axis, sizes in form.dynamic.items()}
+    for inputs in (exporter.samples.probe, exporter.samples.inputs(0, largest, objects=0)):
         size = by_signature(form, run_raw(exporter, form, raw_inputs(form, inputs)))["size"]
         if size.tolist() != (due := list(image_of(inputs).shape[1:])):
             raise Violation(

@@ -1,22 +1,20 @@
 """Which weights an artifact has, and how it stores them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
 from mlconform.checking.boundary import arrange, call
-from mlconform.checking.compare import Arrays, assert_present
 from mlconform.checking.declare import case, each, requirement
-from mlconform.checking.signals import Violation, require
-from mlconform.contracts.exporter.detections import overlapping_pairs
+from mlconform.checking.signals import Raised, Violation, require
 from mlconform.contracts.exporter.exports import Action
 from mlconform.contracts.exporter.harness import Exporter, float_formats, is_float, per_format
 from mlconform.contracts.exporter.protocol import Format, Request
+from mlconform.contracts.exporter.quality import INPUTS, share_matched
 
-_INT8_IOU = 0.5
-_INT8_INPUTS = 24
+# Only to tell a model of 8 bits of precision from one that the cast has ruined.
+_HALF_TOLERANCE, _HALF_QUALITY = 0.1, 0.7
 
 
 def _from_checkpoint(
@@ -39,9 +37,7 @@ def _assert_exports(exporter: Exporter, form: Format, weights: Literal["live", "
     seeds = {"live": 1, "average": 1} | {weights: 0}
     export = exporter.once(
         weights,
-        lambda: exporter.export(
-            _from_checkpoint(exporter, weights, **seeds), float_formats(exporter)
-        ),
+        lambda: exporter.export(_from_checkpoint(exporter, weights, **seeds)),
     )
     exporter.assert_serves_as_usual(
         form, export.path(form), f"with the {weights} weights asked for"
@@ -49,7 +45,7 @@ def _assert_exports(exporter: Exporter, form: Format, weights: Literal["live", "
 
 
 @requirement("EXP-28", *each("weights", ["live", "average"]))
-@per_format(is_float)
+@per_format()
 def test_exports_the_weights_asked_for(
     exporter: Exporter, form: Format, weights: Literal["live", "average"]
 ) -> None:
@@ -79,7 +75,8 @@ def _is_int8(form: Format) -> bool:
 
 
 def _dtypes(exporter: Exporter, form: Format, path: Path) -> dict[str, int]:
-    counts = dict(call(exporter.adapter.weight_dtypes, form.name, path))
+    found = call(exporter.adapter.weight_dtypes, form.name, path)
+    counts = {str(dtype): int(count) for dtype, count in found.items()}
     require(any(counts.values()), "weight_dtypes() finds weights")
     return counts
 
@@ -93,40 +90,16 @@ def test_holds_quantised_weights(exporter: Exporter, form: Format) -> None:
         raise Violation(f"elements of the weights: got {counts}, expected some of int8")
 
 
-def _matched(exporter: Exporter, form: Format, inputs: Arrays) -> tuple[int, int]:
-    """So many of so many detections, or values."""
-    matcher, expected = exporter.matcher(form), exporter.samples.eager(inputs)
-    got = matcher.unpadded(exporter.served(form)(inputs))
-    if matcher.per_detection:
-        pairs = overlapping_pairs(got, expected, _INT8_IOU)
-        return len(pairs), max(len(got["scores"]), len(expected["scores"]))
-    assert_present(got=got, expected=expected, when="in int8")
-    near = [
-        np.isclose(got[name], due, rtol=0, atol=matcher.tolerance(due))
-        for name, due in expected.items()
-    ]
-    return sum(map(np.count_nonzero, near)), sum(flags.size for flags in near)
-
-
 @requirement("EXP-29", case("quality"))
 @per_format(_is_int8)
 def test_meets_its_declared_quality(exporter: Exporter, form: Format) -> None:
-    ends = [{axis: sizes[end] for axis, sizes in form.dynamic.items()} for end in (0, -1)]
-    samples = [
-        exporter.samples.inputs(
-            seed, ends[seed] if seed < len(ends) else None, objects=(seed + 3) % 5
-        )
-        for seed in range(_INT8_INPUTS)
-    ]
+    share = share_matched(exporter.served(form), exporter.matcher(form), exporter.samples)
 
-    matched, due = np.sum([_matched(exporter, form, inputs) for inputs in samples], 0)
-
-    require(due, "the eager model finds something")
-    if matched < (least := form.int8_quality or 0) * due:
+    if share < (least := form.int8_quality or 0):
         what = "detections" if exporter.samples.per_detection else "values"
         raise Violation(
-            f"{what} that match the eager model's on {_INT8_INPUTS} inputs: "
-            f"got {matched} of {due}, expected {least:.0%}"
+            f"{what} that match the eager model's on {INPUTS} inputs: got {share:.0%}, "
+            f"expected {least:.0%}"
         )
 
 
@@ -147,3 +120,11 @@ def test_holds_the_dtype_asked_for(exporter: Exporter, form: Format, dtype: str)
         # Norms and the like may stay wider.
         if 2 * counts.get(dtype, 0) <= sum(n for name, n in counts.items() if "float" in name):
             raise Violation(f"elements of the weights: got {counts}, expected most in {dtype}")
+        coarse = exporter.matcher(replace(form, tolerance=_HALF_TOLERANCE))
+        try:
+            usual = share_matched(exporter.served(form), coarse, exporter.samples)
+        except (Raised, Violation):
+            return  # What is wrong in any dtype is for other checks to report.
+        own = share_matched(exporter.load(form, export.path(form)), coarse, exporter.samples)
+        if own < _HALF_QUALITY * usual:
+            raise Violation(f"in {dtype}, {own:.0%} of its answers are near the eager model's")

@@ -80,6 +80,7 @@ def evaluated(value: object, job: Job, times: int) -> Evaluated:
     return Evaluated(
         results=[metrics(each, "An entry of Evaluated.results") for each in result.results],
         weights=weights(result.weights, job, "Evaluated.weights"),
+        devices=device_names(result.devices, "Evaluated.devices"),
         replicas=_replicas(result.replicas, job),
     )
 
@@ -90,6 +91,7 @@ def classified(value: object) -> Classified:
         **received({"probabilities": result.probabilities}, "Classified"),
         loss=number(result.loss, "Classified.loss"),
         weights=received(result.weights, "Classified.weights"),
+        devices=device_names(result.devices, "Classified.devices"),
     )
 
 

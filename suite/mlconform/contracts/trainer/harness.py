@@ -4,12 +4,12 @@ import copy
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from mlconform.adapter import Device
 from mlconform.checking.boundary import call
 from mlconform.checking.compare import Arrays, assert_close, is_close
-from mlconform.checking.signals import require
+from mlconform.checking.signals import NotOnTheDevice, require, require_placement
 from mlconform.contracts.trainer import answers, oracle
 from mlconform.contracts.trainer.job import Job
 from mlconform.contracts.trainer.protocol import (
@@ -27,6 +27,9 @@ from mlconform.contracts.trainer.video import (
     VideoJob,
     VideoModel,
 )
+from mlconform.plugin.isolation.child import Child
+
+_Placed = TypeVar("_Placed", Trained, Evaluated, Classified)
 
 
 class Trainer:
@@ -35,6 +38,7 @@ class Trainer:
     def __init__(self, adapter: TrainerAdapter) -> None:
         self.adapter = adapter
         self.conventions = adapter.conventions
+        self.requires_placement = True
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 
     def __enter__(self) -> Self:
@@ -70,7 +74,8 @@ class Trainer:
         return answers.weights(found, job, "What best() returned")
 
     def evaluate(self, job: Job, times: int = 1) -> Evaluated:
-        return answers.evaluated(call(self.adapter.evaluate, copy.deepcopy(job), times), job, times)
+        found = call(self.adapter.evaluate, copy.deepcopy(job), times)
+        return self._on(job.device, answers.evaluated(found, job, times))
 
     def evaluate_checkpoint(self, job: Job, folder: Path) -> Metrics:
         found = call(self.adapter.evaluate_checkpoint, copy.deepcopy(job), folder)
@@ -80,7 +85,7 @@ class Trainer:
         self, model: VideoModel, weights: Arrays, batch: VideoBatch, training: bool, device: Device
     ) -> Classified:
         arguments = copy.deepcopy((model, weights, batch, training, device))
-        return answers.classified(call(self.adapter.classify, *arguments))
+        return self._on(device, answers.classified(call(self.adapter.classify, *arguments)))
 
     def read_records(self, pattern: str, sampling: Sampling) -> list[Decoded]:
         def read_records() -> list[Decoded]:
@@ -117,7 +122,19 @@ class Trainer:
         assert_close(got=got.weights, expected=due, tolerance=tolerance, when=when)
 
     def _trained(self, method: Callable[..., Trained], job: Job, *arguments: object) -> Trained:
-        return answers.trained(call(method, copy.deepcopy(job), *arguments), job)
+        found = call(method, copy.deepcopy(job), *arguments)
+        return self._on(job.device, answers.trained(found, job))
+
+    def _on(self, device: Device, result: _Placed) -> _Placed:
+        if self.requires_placement:
+            require_placement(result.devices, device)
+        return result
+
+
+def second_process(target: str, device: Device, hash_seed: int = 1) -> Child:
+    if device == "tpu":
+        raise NotOnTheDevice("This check takes a second process, and a TPU serves only one.")
+    return Child(target, "trainer", hash_seed=hash_seed)
 
 
 def train_once(adapter: TrainerAdapter, job: Job, folder: Path) -> Trained:

@@ -69,6 +69,8 @@ class Evaluated:
     """One for each time."""
     weights: Arrays
     """After the last."""
+    devices: Collection[str] = ("cpu",)
+    """Where the weights really are."""
     replicas: int = 1
 
 

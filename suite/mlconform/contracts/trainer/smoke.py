@@ -10,4 +10,5 @@ from mlconform.contracts.trainer.protocol import TrainerAdapter
 def smoke(adapter: TrainerAdapter, device: Device) -> None:
     check_declarations(adapter)
     with Trainer(adapter) as trainer:
+        trainer.requires_placement = False
         trainer.train(probe(device, steps=1))

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlconform.checking import boundary
-from mlconform.contracts.trainer.harness import Trainer, train_once
+from mlconform.contracts.trainer.harness import Trainer, second_process, train_once
 from mlconform.contracts.trainer.job import Job
 from mlconform.plugin.isolation.child import Child
 
@@ -62,7 +62,7 @@ def changes(child: Child, job: Job, folder: Path) -> Iterator[list[Change]]:
 def every_moment(trainer: Trainer, target: str, job: Job, folder: Path) -> Iterator[Change]:
     """Run the job. Then put the folder back to how a kill after each change would have left it."""
     moments = []
-    with Child(target, "trainer") as child:
+    with second_process(target, job.device) as child:
         for made in changes(child, job, folder):
             copy = shutil.copytree(folder, trainer.folder(), symlinks=True, dirs_exist_ok=True)
             moments.append((made[-1], copy))

@@ -9,10 +9,9 @@ from mlconform import Device
 from mlconform.checking.compare import Array, assert_close, assert_identical
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import Raised, Violation, require
-from mlconform.contracts.trainer.harness import Trainer, train_once
+from mlconform.contracts.trainer.harness import Trainer, second_process, train_once
 from mlconform.contracts.trainer.job import Job, Sgd
 from mlconform.contracts.trainer.problems import examples, one_hot, probe, uses
-from mlconform.plugin.isolation.child import Child
 
 BUFFER = 8
 
@@ -73,8 +72,8 @@ def test_treats_the_remainder_as_declared(trainer: Trainer, device: Device) -> N
 def test_repeats_in_fresh_processes(trainer: Trainer, device: Device, target: str) -> None:
     job, how = as_random_as_it_gets(trainer, probe(device))
     with (
-        Child(target, "trainer", hash_seed=1) as one,
-        Child(target, "trainer", hash_seed=2) as other,
+        second_process(target, job.device, hash_seed=1) as one,
+        second_process(target, job.device, hash_seed=2) as other,
     ):
         one.start(train_once, job, trainer.folder())
         other.start(train_once, job, trainer.folder())

@@ -14,12 +14,11 @@ from mlconform.checking.compare import assert_close
 from mlconform.checking.declare import case, each, requirement
 from mlconform.checking.signals import NotApplicable, Raised, Violation, require
 from mlconform.contracts.trainer import oracle
-from mlconform.contracts.trainer.harness import Trainer
+from mlconform.contracts.trainer.harness import Trainer, second_process
 from mlconform.contracts.trainer.job import Job
 from mlconform.contracts.trainer.problems import full_batches, labelled, probe
 from mlconform.contracts.trainer.resuming import LARGE_FILE, large, resumed_step
 from mlconform.contracts.trainer.stepping import Change, changes, every_moment
-from mlconform.plugin.isolation.child import Child
 
 
 def saving_each_step(trainer: Trainer, device: Device, steps: int) -> Job:
@@ -72,7 +71,7 @@ def test_restarts_after_a_kill(
     is_moment: Callable[[Change, Mapping[Path, bytes]], bool],
 ) -> None:
     job, folder = saving_each_step(trainer, device, 3), trainer.folder()
-    with Child(target, "trainer") as child:
+    with second_process(target, job.device) as child:
         trainer.train(dataclasses.replace(job, steps=2), folder)
         old = large_files(folder)
         made = itertools.chain.from_iterable(changes(child, job, folder))
@@ -158,7 +157,7 @@ def test_fails_when_the_disk_fills(
     trainer: Trainer, device: Device, target: str, steps: int
 ) -> None:
     job, folder = large(device, steps=steps, save_every=1), trainer.folder()
-    with Child(target, "trainer") as child:
+    with second_process(target, job.device) as child:
         trainer.train(job)
         # Not before it touches the folder, so that the adapter's own files are written.
         for _ in changes(child, job, folder):

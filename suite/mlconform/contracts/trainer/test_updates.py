@@ -175,20 +175,6 @@ def test_keeps_master_weights(trainer: Trainer, device: Device, rate: float) -> 
     )
 
 
-@requirement(
-    "TRN-39", case("new", resumed=False), case("resumed", needs=["checkpoint"], resumed=True)
-)
-def test_computes_on_the_device(trainer: Trainer, device: Device, resumed: bool) -> None:
-    job, folder = probe(device, steps=2, save_every=1 if resumed else None), trainer.folder()
-    if resumed:
-        trainer.train(dataclasses.replace(job, steps=1), folder)
-
-    found = trainer.train(job, folder).devices
-
-    if found != {device}:
-        raise Violation(f"devices of the weights: got {sorted(found)}, expected {[device]}")
-
-
 @requirement("TRN-40", case("one-batch", changes={}), ACCUMULATE, REPLICAS)
 def test_weights_targets_equally(trainer: Trainer, device: Device, changes: Changes) -> None:
     job = probe(device, train=unevenly_masked(16), **changes)

@@ -1,5 +1,6 @@
 """The video task, in plain data. docs/trainer-contract.md defines it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -45,6 +46,8 @@ class Classified:
     """With the penalty."""
     weights: Arrays
     """After the pass. Each batch norm's moving `mean` is enough."""
+    devices: Collection[str] = ("cpu",)
+    """Where the weights really are."""
 
 
 @dataclass(frozen=True)

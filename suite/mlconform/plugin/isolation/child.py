@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self
@@ -105,4 +106,6 @@ def serve(descriptor: int, target: str, component: str) -> None:
         answer = function(adapter, *arguments)
     except (Signal, ProtocolError) as error:
         answer = error
+    except Exception:  # Ours, since the adapter's come as signals. It must not look like a crash.
+        answer = RuntimeError(traceback.format_exc())
     connection.send(answer)

@@ -43,6 +43,11 @@ def leaves_an_output_out(info, request):
     return {"outputs": info["outputs"][:4]}
 
 
+@manifest_fault("EXP-09", "names")
+def only_numbers_the_outputs(info, request):
+    return {"outputs": [[f"output_{n}", *each[1:]] for n, each in enumerate(info["outputs"])]}
+
+
 @manifest_fault("EXP-10", "versions")
 def records_no_version(info, request):
     return {"versions": {}}

@@ -228,3 +228,26 @@ class AnyDtypeMeansHalf(BlobExporter):
     def convert(self, weights, name, request):
         dtype = request.dtype and "float16"
         return super().convert(weights, name, dataclasses.replace(request, dtype=dtype))
+
+
+@fault("EXP-01", raises="not all together")
+class CannotWriteTwoFormatsAtOnce(BlobExporter):
+    def chosen(self, request):
+        (name,) = super().chosen(request)
+        return [name]
+
+
+@fault("EXP-28", "average")
+class QuantisesTheLiveWeights(BlobExporter):
+    def export_checkpoint(self, checkpoint, weights, request):
+        report = super().export_checkpoint(checkpoint, weights, request)
+        request = dataclasses.replace(request, formats=["small"])
+        return report | super().export_checkpoint(checkpoint, "live", request)
+
+
+@fault("EXP-34", "float16")
+class UnderflowsInHalf(Unverified):
+    def convert(self, weights, name, request):
+        scale = 1e-9 if request.dtype == "float16" else 1
+        weights, step = super().convert(weights | {"head": weights["head"] * scale}, name, request)
+        return weights, step / scale

@@ -189,3 +189,25 @@ class TakesTheFirstDetectionsChannel(Artifact):
     def torchvision(self, image):
         found = self.detect(image, image.shape[1:])
         return super().torchvision(image) | {"masks": found["masks"][:, found["classes"][:1]]}
+
+
+@fault("EXP-25")
+class BakesTheSizeIn(Artifact):
+    def torchvision(self, image):
+        return super().torchvision(image) | {"size": np.array([32, 96])}
+
+
+@fault("EXP-22", "repeats")
+class KeepsItsLargestBuffer(Artifact):
+    tallest = 0
+
+    def input_size(self, height, width):
+        self.tallest = max(self.tallest, height)
+        return super().input_size(self.tallest, width)
+
+
+@fault("EXP-19", "sweep")
+@fault("EXP-29", "quality")
+class HasNoMasksInInt8(Artifact):
+    def paste(self, masks, boxes, frame):
+        return super().paste(masks, boxes, frame if self.info["step"] == 1 else (0, 0))

@@ -167,10 +167,18 @@ class LeavesTheLossScaleIn(Toy):
         return scaled(super().mean(job, parts), 2 if job.precision == "bfloat16" else 1)
 
 
-@fault("TRN-39")
+@fault("TRN-39", "new", "resumed")
 class TakesAGpuUnasked(Toy):
     def train(self, job, folder):
         return dataclasses.replace(super().train(job, folder), devices={"gpu"})
+
+
+@fault("TRN-39", "new", "resumed", "evaluation")
+class FallsBackToTheCpu(Toy):
+    devices = ("gpu",)
+
+    def why_absent(self, device):
+        return None
 
 
 @fault("TRN-40", "accumulate", "replicas")

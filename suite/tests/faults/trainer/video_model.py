@@ -74,3 +74,17 @@ class HasNoEpsilonInTheLog(ReferenceTrainer):
         result = super().classify(model, weights, batch, training, device)
         chances = np.where(batch.labels, result.probabilities, 1 - result.probabilities).clip(1e-7)
         return dataclasses.replace(result, loss=result.loss + np.log1p(1e-7 / chances).mean())
+
+
+@fault("TRN-39", "video")
+class BuildsTheVideoModelOnTheCpu(ReferenceTrainer):
+    devices = ("gpu",)
+
+    def why_absent(self, device):
+        return None
+
+    def train(self, job, folder):
+        return super().train(dataclasses.replace(job, device="cpu"), folder)
+
+    def classify(self, model, weights, batch, training, device):
+        return super().classify(model, weights, batch, training, "cpu")
