@@ -167,3 +167,13 @@ def test_it_compiles_for_an_h100_with_wide_accesses(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
 
     assert uninterpreted(COMPILE).count("True True") == 3
+
+
+def test_the_benchmark_runs():
+    script = Path(__file__).parents[1] / "benchmarks/ema_kernel.py"
+    options = [f"--device={DEVICE}", "--rounds=1", "--parameters=2560", "--model=squeezenet1_1"]
+    environment = os.environ | {"PYTHONPATH": str(script.parents[1])}
+
+    output = subprocess.check_output([sys.executable, script, *options], env=environment, text=True)
+
+    assert output.count("of the copy's bandwidth, and is") == 4

@@ -1,6 +1,10 @@
 """A verdict for an accelerator rests on checks that ran there."""
 
 import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -77,3 +81,17 @@ def test_without_the_hardware(project, component):
     assert "Not run on gpu: " in marked.stdout
     assert f"{component} on gpu: not run (" in marked.stdout
     assert "gpu" not in marked.verdicts
+
+
+def test_the_gpu_command_refuses_a_machine_without_one(project):
+    script = Path(__file__).parents[2] / ".ci/gpu"
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = project.environment | {"CUDA_VISIBLE_DEVICES": "", "PATH": path}
+
+    run = subprocess.run(
+        [script], cwd=project.folder, env=environment, capture_output=True, text=True
+    )
+
+    assert run.returncode == 2
+    assert "no CUDA device" in run.stderr
+    assert not list(project.folder.iterdir())

@@ -89,7 +89,7 @@ class FusedBlender(Blender):
 
     def __init__(self, pairs: Sequence[Pair], tensors: Sequence[torch.Tensor]) -> None:
         groups: dict[tuple[torch.dtype, torch.device], list[Pair]] = defaultdict(list)
-        others = []
+        others: list[Pair] = []
         for pair in pairs:
             live = tensors[pair.position]
             (groups[live.dtype, live.device] if _fits(pair, live) else others).append(pair)

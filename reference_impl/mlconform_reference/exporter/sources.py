@@ -57,7 +57,7 @@ def read_examples(config: Input) -> list[Any]:
 
 def _arrays(path: Path) -> tuple[Any, ...]:
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return tuple(archive.values())
     except Exception as error:  # A damaged archive can raise nearly anything.
         raise ExportError(f"Cannot read the example {path}: {error}") from None

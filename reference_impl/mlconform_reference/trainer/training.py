@@ -155,7 +155,7 @@ class Training:
         sums, state = self._gradients(batch, seed)
         for name, value in (_sum_over_replicas(state) if state else {}).items():
             self._task.variables[name].assign(value / replicas)
-        return sums
+        return list(sums)
 
     def _differentiate(
         self, batch: Batch, seed: tf.Tensor
