@@ -9,6 +9,7 @@ WARPS = 8
 # The columns of a tensor's row in the table. A size and a stride per axis follow, innermost first.
 AVERAGE, LIVE, ELEMENTS, FIRST_BLOCK, IS_GUARDED, IS_FLAT, AXES, SIZES = map(tl.constexpr, range(8))
 ALIGNMENT = tl.constexpr(16)
+PIECE = tl.constexpr(256)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -19,6 +20,19 @@ def _blended(
     gap = live - average
     result = tl.where(weight < 0.5, average + weight * gap, live - gap * (1 - weight))
     return tl.where((tl.abs(result) < float("inf")) | (is_guarded == 0), result, live)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _offsets(row: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """From places in the average's memory to those in the live tensor's."""
+    offsets, rest = places * 0, places
+    axis, last = row + SIZES, row + SIZES + 2 * (tl.load(row + AXES) - 1)
+    while axis.to(tl.int64) < last.to(tl.int64):
+        size = tl.load(axis)
+        offsets += rest % size * tl.load(axis + 1)
+        rest //= size
+        axis += 2
+    return offsets + rest * tl.load(last + 1)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -35,22 +49,19 @@ def blend_blocks(
     lives = tl.load(row + LIVE).to(tl.pointer_type(dtype))
     elements, is_guarded = tl.load(row + ELEMENTS), tl.load(row + IS_GUARDED)
     start = (tl.program_id(0) - tl.load(row + FIRST_BLOCK)) * block
-    places = start + tl.arange(0, block)
     if (tl.load(row + IS_FLAT) != 0) & (start + block <= elements):
         # No mask, and pointers that are known to be aligned: only this gives 16-byte accesses.
-        targets = tl.multiple_of(averages, ALIGNMENT) + places
-        live = tl.load(tl.multiple_of(lives, ALIGNMENT) + places).to(tl.float32)
+        whole = start + tl.arange(0, block)
+        targets = tl.multiple_of(averages, ALIGNMENT) + whole
+        live = tl.load(tl.multiple_of(lives, ALIGNMENT) + whole).to(tl.float32)
         tl.store(targets, _blended(tl.load(targets), live, weight, is_guarded))
     else:
-        is_inside = places < elements
-        offsets, rest = tl.full([block], 0, tl.int64), places
-        axis, last = row + SIZES, row + SIZES + 2 * (tl.load(row + AXES) - 1)
-        while axis.to(tl.int64) < last.to(tl.int64):
-            size = tl.load(axis)
-            offsets += rest % size * tl.load(axis + 1)
-            rest //= size
-            axis += 2
-        offsets += rest * tl.load(last + 1)
-        live = tl.load(lives + offsets, is_inside, 0).to(tl.float32)
-        average = tl.load(averages + places, is_inside, 0)
-        tl.store(averages + places, _blended(average, live, weight, is_guarded), is_inside)
+        # In pieces, or the divisions would take most of the registers from the other branch too.
+        end = tl.minimum(start + block, elements)
+        while start < end:
+            places = start + tl.arange(0, PIECE)
+            is_inside = places < end
+            weights = tl.load(lives + _offsets(row, places), is_inside, 0).to(tl.float32)
+            average = tl.load(averages + places, is_inside, 0)
+            tl.store(averages + places, _blended(average, weights, weight, is_guarded), is_inside)
+            start += PIECE

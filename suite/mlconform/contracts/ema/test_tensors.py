@@ -63,8 +63,10 @@ def test_tied_weights_are_updated_once(ema: Ema, device: Device, role: Role) -> 
     if role == "buffer" and ema.conventions.float_buffers != "averaged":
         raise NotApplicable("It does not average buffers.")
     embedding = parameter("embed.weight", values=np.zeros(1), role=role)
-    tensors = [embedding, parameter("body.weight", (1,)), tied("head.weight", embedding)]
-    subject = ema.build(tensors, Schedule(0.9), device, plain=tensors[:2])
+    # Two updates in one launch of a GPU race, and may look like one. A launch takes 448 tensors.
+    between = [parameter(f"layer{n}.weight", (1,)) for n in range(0 if device == "cpu" else 450)]
+    tensors = [embedding, parameter("body.weight", (1,)), *between, tied("head.weight", embedding)]
+    subject = ema.build(tensors, Schedule(0.9), device, plain=tensors[:-1])
     for _ in subject.steps(blends=3):
         height = np.full(1, subject.calls + 1, np.float32)
         subject.model.write({"embed.weight": height})
