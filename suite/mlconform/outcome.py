@@ -1,6 +1,7 @@
 """The name of one case of a check, and what came of it."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -38,11 +39,22 @@ PART_OF = "/"
 """Between a case and one part of the target on which it ran, as in "sweep/onnx"."""
 
 
+@dataclass(frozen=True)
+class Trajectory:
+    """One value over the steps of a run. None stands for what is not finite."""
+
+    name: str
+    steps: tuple[int, ...]
+    got: tuple[float | None, ...]
+    expected: tuple[float | None, ...]
+
+
 class Finding(NamedTuple):
     outcome: Outcome
     message: str = ""
     parts: tuple[tuple[str, Outcome, str], ...] = ()
     """Of a case that runs per part of a target, such as per format: those that did not pass."""
+    trajectory: Trajectory | None = None
 
 
 def worst(findings: Iterable[Finding]) -> Finding:

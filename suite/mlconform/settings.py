@@ -1,16 +1,18 @@
 """The options of a run, which `mlconform run` and the pytest plugin share."""
 
 import math
-import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mlconform.adapter import DEVICES, Device
 from mlconform.errors import UsageError, unknown
 from mlconform.loading import check_target_name
+from mlconform.project_file import read_defaults
+from mlconform.report.files import writable
 from mlconform.report.known_failures import KnownFailure, read_known_failures
+from mlconform.report.views import VIEWS
 from mlconform.spec import find_component, find_requirement, specs
 
 DEFAULT_TARGET = "reference"
@@ -40,6 +42,9 @@ OPTIONS: Mapping[str, Mapping[str, Any]] = {
         "(default: the CPU and GPU, where present and declared)",
     },
     "json": {"metavar": "FILE", "help": "write the report as JSON"},
+    "html": {"metavar": "FILE", "help": "write the report as one HTML page"},
+    "markdown": {"metavar": "FILE", "help": "write the report as Markdown"},
+    "junit": {"metavar": "FILE", "help": "write the report as JUnit XML"},
     "known-failures": {"metavar": "FILE", "help": "a TOML file of the failures to expect"},
     "require-capability": {
         "action": "append",
@@ -61,7 +66,7 @@ class Settings:
     components: tuple[str, ...] = ()
     requirements: tuple[str, ...] = ()
     devices: tuple[Device, ...] = ()
-    json: Path | None = None
+    reports: Mapping[str, Path] = field(default_factory=dict)
     known_failures: tuple[KnownFailure, ...] = ()
     required_capabilities: tuple[str, ...] = ()
     strict: bool = False
@@ -69,8 +74,15 @@ class Settings:
     timeout: float = DEFAULT_TIMEOUT
 
 
-def parse_settings(option: Callable[[str], Any]) -> Settings:
-    """Check what the user typed. `option` gives the value of "target" or of one of `OPTIONS`."""
+def parse_settings(typed: Callable[[str], Any]) -> Settings:
+    """Check what the user asked for. `typed` gives the value of "target" or of one of `OPTIONS`."""
+    defaults = read_defaults(OPTIONS, typed("target"))
+    if typed("component") or typed("requirement"):
+        defaults |= {"component": None, "requirement": None}
+
+    def option(name: str) -> Any:
+        return defaults.get(name) if typed(name) in (None, False) else typed(name)
+
     target = DEFAULT_TARGET if option("target") is None else option("target")
     check_target_name(target)
     components = [find_component(name).component for name in option("component") or ()]
@@ -87,7 +99,7 @@ def parse_settings(option: Callable[[str], Any]) -> Settings:
         components=tuple(components or {requirement.component for requirement in requirements}),
         requirements=tuple(requirement.id for requirement in requirements),
         devices=tuple(map(_device, option("device") or ())),
-        json=None if option("json") is None else _writable(option("json"), known),
+        reports=_report_files(option),
         known_failures=() if known is None else read_known_failures(Path(known).expanduser()),
         required_capabilities=tuple(map(_capability, option("require-capability") or ())),
         strict=bool(option("strict")),
@@ -120,23 +132,11 @@ def _seconds(text: str) -> float:
     return seconds
 
 
-def _writable(name: str, known_failures: str | None) -> Path:
-    """Find out now, not after the run, that a report cannot be written."""
-    path = Path(name).expanduser().resolve()
-    problem = None
-    try:
-        if path.is_dir() or name.endswith("/"):
-            problem = "it is a folder"
-        elif known_failures is not None and path == Path(known_failures).expanduser().resolve():
-            problem = "it is the known-failures file"
-        elif path.exists() and not path.is_file():
-            problem = "it is not an ordinary file"
-        elif not path.parent.is_dir():
-            problem = f"there is no folder {path.parent}"
-        else:
-            tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        problem = error.strerror
-    if problem:
-        raise UsageError(f"Cannot write the report to {name!r}: {problem}. Choose another path.")
-    return path
+def _report_files(option: Callable[[str], Any]) -> dict[str, Path]:
+    known, files = option("known-failures"), {}
+    taken = [] if known is None else [(known, "the known-failures file")]
+    for view in VIEWS:
+        if (name := option(view)) is not None:
+            files[view] = writable(name, taken)
+            taken.append((name, f"the {view} report too"))
+    return files

@@ -67,6 +67,12 @@ def find_component(name: str) -> Spec:
     return spec
 
 
+def statement_of(name: str) -> str:
+    """Empty for a requirement that only a later release has."""
+    found = (spec.requirements[name] for spec in specs().values() if name in spec.requirements)
+    return next((requirement.statement for requirement in found), "")
+
+
 def find_requirement(name: str) -> Requirement:
     """Look up an ID as a person types it: `EMA-08`, `ema-08` and `ema-8` are the same."""
     prefix, _, number = name.strip().upper().rpartition("-")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -111,9 +112,30 @@ def test_the_reference_exporters_command(project):
 
 
 def test_the_example_known_failures(project):
-    path = project.write("known.toml", blocks("docs/running.md", "toml")[0])
+    path = project.write("known.toml", blocks("docs/running.md", "toml")[1])
 
     assert [entry.requirement for entry in read_known_failures(path)] == ["EMA-08", "EMA-14"]
+
+
+def test_the_commands_on_reports(project):
+    commands = [line.split()[1:] for line in blocks("docs/reports.md", "sh")[0].splitlines()]
+
+    assert [project.mlconform(*words).status for words in commands] == [1, 0, 0, 0]
+    assert "EMA-08 MUST" in (project.folder / "scoreboard.html").read_text()
+
+
+def test_the_example_settings(project):
+    project.write("pyproject.toml", blocks("docs/running.md", "toml")[0])
+    project.write("tests/my_adapter.py", "from toys.sound import Full as MyAdapter")
+    project.write("tests/known.toml", "")
+
+    assert project.run("--requirement=EMA-01").report["strict"]
+
+
+def test_the_generated_pages_are_current():
+    pages = runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]()
+
+    assert {path: path.read_text() for path in ROOT.glob("docs/spec/*.md")} == pages
 
 
 def test_ci_runs_the_readmes_test_command():
@@ -155,7 +177,7 @@ def test_the_table_of_findings(target, component):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+    "page", [ROOT / "README.md", *ROOT.glob("docs/**/*.md")], ids=lambda p: p.name
 )
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text())

@@ -44,6 +44,7 @@ class _Failures:
             self._deadline = self._deadline or time.monotonic() + _SHRINK_SECONDS
             # A copy, to which Hypothesis adds no notes of its own.
             self._last = type(error)(*error.args).with_traceback(error.__traceback__)
+            vars(self._last)["trajectory"] = getattr(error, "trajectory", None)
             for note in [*getattr(error, "__notes__", ()), *([example()] if example else ())]:
                 self._last.add_note(note)
             raise

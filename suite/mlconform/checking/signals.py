@@ -5,11 +5,12 @@ from collections.abc import Collection, Mapping
 from typing import ClassVar
 
 from mlconform.errors import ProtocolError
-from mlconform.outcome import Finding, Outcome, worst
+from mlconform.outcome import Finding, Outcome, Trajectory, worst
 
 
 class Signal(Exception):
     outcome: ClassVar[Outcome]
+    trajectory: Trajectory | None = None
 
 
 class Violation(Signal):
@@ -83,7 +84,8 @@ def classify(error: BaseException) -> Finding:
     if isinstance(error, PartsFailed):
         return error.finding
     if isinstance(error, Signal):
-        return Finding(error.outcome, "\n".join([str(error), *getattr(error, "__notes__", ())]))
+        message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        return Finding(error.outcome, message, trajectory=error.trajectory)
     if isinstance(error, ProtocolError):
         return Finding(Outcome.ERROR, f"The adapter breaks the protocol. {error}")
     trace = "".join(traceback.format_exception(error)).rstrip()

@@ -6,12 +6,19 @@ import sys
 from collections.abc import Sequence
 
 from mlconform import __version__
-from mlconform.cli import explain, list_targets, run
+from mlconform.cli import baseline, compare, explain, init, list_targets, run
 from mlconform.errors import UsageError
 from mlconform.report.model import ExitStatus
 from mlconform.report.terminal import printable
 
-_COMMANDS = {"run": run, "list": list_targets, "explain": explain}
+_COMMANDS = {
+    "run": run,
+    "list": list_targets,
+    "explain": explain,
+    "init": init,
+    "baseline": baseline,
+    "compare": compare,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

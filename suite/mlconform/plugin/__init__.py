@@ -8,10 +8,10 @@ from mlconform.errors import UsageError
 from mlconform.plugin import cases, findings
 from mlconform.plugin.results import Results
 from mlconform.plugin.selection import Selection
-from mlconform.plugin.state import SETTINGS, option_value
+from mlconform.plugin.state import SETTINGS, WRONG_DEFAULTS, has_our_options, option_value
 from mlconform.report.model import ExitStatus
 from mlconform.report.terminal import printable
-from mlconform.settings import OPTIONS, TARGET_HELP, parse_settings
+from mlconform.settings import OPTIONS, TARGET_HELP, Settings, parse_settings
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,6 +33,10 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     try:
         config.stash[SETTINGS] = parse_settings(lambda name: option_value(config, name))
     except UsageError as error:
+        if not has_our_options(config):
+            # It is in pyproject.toml, and must not stop a run of the project's own tests.
+            config.stash[SETTINGS], config.stash[WRONG_DEFAULTS] = Settings(), error
+            return None
         print(printable(f"mlconform: {error}"), file=sys.stderr)
         return ExitStatus.NO_ANSWER.value
     return None

@@ -1,5 +1,6 @@
 """Turn the way in which a check ended into a finding, and show that to pytest."""
 
+import dataclasses
 import shlex
 from collections.abc import Callable, Generator
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, Self
 import pytest
 
 from mlconform.checking.signals import classify
-from mlconform.outcome import CaseKey, Finding, Outcome
+from mlconform.outcome import CaseKey, Finding, Outcome, Trajectory
 from mlconform.plugin.state import PLANNED_CASE, SETTINGS
 from mlconform.report.model import CaseResult
 from mlconform.report.plan import PlannedCase
@@ -71,9 +72,11 @@ def rerun_command(settings: Settings, key: CaseKey) -> str:
 
 def finding_in(report: pytest.TestReport) -> tuple[CaseKey, Finding] | None:
     if fields := getattr(report, _REPORT_ATTRIBUTE, None):
-        requirement, case, device, outcome, message, parts = fields
+        requirement, case, device, outcome, message, parts, points = fields
         parts = tuple((name, Outcome(each), text) for name, each, text in parts)
-        return CaseKey(requirement, case, device), Finding(Outcome(outcome), message, parts)
+        trajectory = Trajectory(points[0], *map(tuple, points[1:])) if points else None
+        finding = Finding(Outcome(outcome), message, parts, trajectory)
+        return CaseKey(requirement, case, device), finding
     return None
 
 
@@ -88,7 +91,8 @@ def pytest_runtest_makereport(
     finding = _finding(call)
     outcome, message = finding.outcome, _sendable(finding.message)
     parts = [[name, each.value, _sendable(text)] for name, each, text in finding.parts]
-    setattr(report, _REPORT_ATTRIBUTE, [*planned.key, outcome.value, message, parts])
+    points = finding.trajectory and dataclasses.astuple(finding.trajectory)
+    setattr(report, _REPORT_ATTRIBUTE, [*planned.key, outcome.value, message, parts, points])
     if outcome.skipped:
         call.excinfo = None  # Nothing for --pdb to stop at.
         report.outcome = "skipped"

@@ -10,11 +10,12 @@ import pytest
 from mlconform.outcome import CaseKey, Finding, worst
 from mlconform.plugin.findings import finding_in, rerun_command
 from mlconform.plugin.state import PLAN, REPORT, SETTINGS
-from mlconform.report.json_view import write_json
+from mlconform.report.files import replace_file
 from mlconform.report.judge import judge
 from mlconform.report.model import ExitStatus, Problem, Report
 from mlconform.report.plan import Plan
 from mlconform.report.terminal import printable, render
+from mlconform.report.views import VIEWS
 
 _WORKER_PLAN = "mlconform_plan"
 _ORDINARY_ENDS = (
@@ -70,11 +71,11 @@ class Results:
         )
         if ended_early:
             report = _with_problem(report, "The run was interrupted.")
-        if settings.json:
+        for view, path in settings.reports.items():
             try:
-                write_json(report, settings.json)
+                replace_file(path, VIEWS[view](report))
             except OSError as error:
-                report = _with_problem(report, f"Cannot write {settings.json}: {error.strerror}.")
+                report = _with_problem(report, f"Cannot write {path}: {error.strerror}.")
         return report
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:

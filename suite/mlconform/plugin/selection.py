@@ -15,6 +15,7 @@ from mlconform.plugin.state import (
     PLAN,
     PLANNED_CASE,
     SETTINGS,
+    WRONG_DEFAULTS,
     has_our_options,
     option_value,
 )
@@ -86,6 +87,8 @@ def _nothing_selected(collected_a_check: bool) -> str:
 
 def _prepare(session: pytest.Session, checks: dict[pytest.Item, CaseKey]) -> Plan:
     config = session.config
+    if error := config.stash.get(WRONG_DEFAULTS, None):
+        raise error
     target, run = _open_target(config, sorted({_component(key) for key in checks.values()}))
     plan = make_plan(config.stash[SETTINGS], target, set(checks.values()))
     foreign = [item for item, key in checks.items() if _component(key) not in plan.profiles]

@@ -6,11 +6,15 @@ from typing import Any
 import pytest
 
 from mlconform.adapter import Adapter
+from mlconform.errors import UsageError
 from mlconform.report.model import Report
 from mlconform.report.plan import Plan, PlannedCase
 from mlconform.settings import OPTIONS, Settings
 
 SETTINGS = pytest.StashKey[Settings]()
+
+WRONG_DEFAULTS = pytest.StashKey[UsageError]()
+"""Raised only if the run turns out to have checks."""
 
 PLAN = pytest.StashKey[Plan | str]()
 """The plan, or why there can be none. Absent from a pytest run that is not ours."""

@@ -78,6 +78,7 @@ def judge(
             for component, profile in plan.profiles.items()
             for device, reason in profile.unused_devices.items()
         ),
+        strict=strict,
         problems=(
             *_problems(cases, strict),
             *(p for group in groups.values() for p in _stale(group, plan, known_failures)),
@@ -98,6 +99,7 @@ def _result(group: Sequence[_Case], rerun: str) -> Result:
             case.outcome,
             case.finding.message,
             case.planned.known_reason if case.outcome.broke else None,
+            case.finding.trajectory,
         )
         for case in group
     )

@@ -54,7 +54,7 @@ class KnownFailure:
 
 def read_known_failures(path: Path) -> tuple[KnownFailure, ...]:
     try:
-        return tuple(_entries(tomllib.loads(path.read_text(encoding="utf-8-sig"))))
+        return tuple(parse_known_failures(tomllib.loads(path.read_text(encoding="utf-8-sig"))))
     except OSError as error:
         problem = f"{error.strerror}. Check the path."
     except UnicodeDecodeError:
@@ -69,7 +69,7 @@ def read_known_failures(path: Path) -> tuple[KnownFailure, ...]:
     raise UsageError(f"Cannot use the known-failures file {str(path)!r}. {problem}")
 
 
-def _entries(document: dict[str, Any]) -> Iterator[KnownFailure]:
+def parse_known_failures(document: dict[str, Any]) -> Iterator[KnownFailure]:
     version = document.pop("format", FORMAT)
     if type(version) is not int or version != FORMAT:
         raise UsageError(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 
 from mlconform.adapter import Device
-from mlconform.outcome import PART_OF, Outcome
+from mlconform.outcome import PART_OF, Outcome, Trajectory
 from mlconform.spec import Level
 
 
@@ -28,6 +28,12 @@ class CaseResult:
     message: str
     known_reason: str | None
     """Set if the case broke and the known-failures file says so."""
+    trajectory: Trajectory | None = None
+    """Set if a value diverged over the steps."""
+
+    @property
+    def is_trouble(self) -> bool:
+        return self.outcome.broke or self.outcome is Outcome.ERROR
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,13 @@ class Report:
     verdicts: tuple[Verdict, ...]
     devices_not_run: tuple[DeviceNotRun, ...]
     problems: tuple[Problem, ...]
+    strict: bool = False
+
+    @property
+    def troubles(self) -> list[Result]:
+        """What broke or ended in an error: the new before the known, and MUST before SHOULD."""
+        found = [result for result in self.results if any(c.is_trouble for c in result.cases)]
+        return sorted(found, key=lambda result: (result.known, result.level is not Level.MUST))
 
     @property
     def exit_status(self) -> ExitStatus:

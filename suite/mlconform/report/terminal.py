@@ -52,10 +52,25 @@ def render(report: Report, *, details: bool = True) -> Iterator[Line]:
         yield line._replace(text=printable(line.text))
 
 
-def _lines(report: Report, details: bool) -> Iterator[Line]:
+def describe_result(result: Result) -> list[str]:
+    """All of its failures and errors, the known ones too. Empty if it has none."""
+    if not (cases := [case for case in result.cases if case.is_trouble]):
+        return []
+    lines = describe_failure(
+        result.requirement, cases, result.rerun, name_cases=need_names(result.cases)
+    )
+    reasons = dict.fromkeys(case.known_reason for case in cases if case.known_reason)
+    return [*lines, *(printable(f"  Known failure: {reason}") for reason in reasons)]
+
+
+def describe_environment(report: Report) -> str:
     packages = report.environment.packages.items()
     versions = "".join(f"{name} {version or '(no version)'}, " for name, version in packages)
-    yield Line(f"Target {report.target} ({versions}Python {report.environment.python})")
+    return f"{versions}Python {report.environment.python}"
+
+
+def _lines(report: Report, details: bool) -> Iterator[Line]:
+    yield Line(f"Target {report.target} ({describe_environment(report)})")
     yield Line()
     for result in sorted(report.results, key=lambda result: result.level is not Level.MUST):
         yield from _failure(result, details)
@@ -113,20 +128,23 @@ def _skipped(results: Sequence[Result]) -> Iterator[Line]:
             yield Line()
 
 
-def _verdict(verdict: Verdict, results: Sequence[Result]) -> Iterator[Line]:
+def tally(verdict: Verdict, results: Sequence[Result]) -> str:
     counts = Counter(
         result.outcome
         for result in results
         if (result.component, result.device) == (verdict.component, verdict.device)
     )
-    tally = [
+    parts = [
         f"{counts[outcome]} {outcome}"
         for outcome in Outcome
         if counts[outcome] and outcome is not Outcome.UNSUPPORTED
     ]
-    tally.append(f"{verdict.not_applicable} did not apply")
+    return ", ".join([*parts, f"{verdict.not_applicable} did not apply"])
+
+
+def _verdict(verdict: Verdict, results: Sequence[Result]) -> Iterator[Line]:
     yield Line(
-        f"{verdict.component} on {verdict.device}: {verdict.verdict} ({', '.join(tally)})",
+        f"{verdict.component} on {verdict.device}: {verdict.verdict} ({tally(verdict, results)})",
         _VERDICT_COLOURS[verdict.verdict],
     )
     yield Line(f"  Capabilities covered: {', '.join(verdict.capabilities) or 'none'}")

@@ -1,5 +1,6 @@
 """The average under test, with an oracle that sees the same updates."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,18 @@ from mlconform.checking.compare import (
     is_close,
     received,
 )
-from mlconform.checking.signals import Raised, Violation, require
+from mlconform.checking.signals import Raised, Signal, Violation, require
 from mlconform.contracts.ema.declared import Decays
+from mlconform.contracts.ema.divergence import Readings
 from mlconform.contracts.ema.live_model import LiveModel
 from mlconform.contracts.ema.oracle import Oracle
 from mlconform.contracts.ema.protocol import Average, EmaAdapter, Schedule
 from mlconform.errors import ProtocolError
+from mlconform.outcome import Trajectory
 
 # EasyCV's ramp, the slowest in common use, is level within this at a decay of 0.9999.
 _LONGEST_WARM_UP_WALKED = 30_000
+_UPDATES_FOR_A_PLOT = 10
 
 
 class Subject:
@@ -43,6 +47,7 @@ class Subject:
         """The live weights at each call and the target of each jump, for `is_general_fault`."""
         self._is_general_fault = is_general_fault
         self._adapter = adapter
+        self._readings = Readings()
         self._live: Arrays = model.read()
         self.start = self._live
         self.oracle = Oracle(model.tensors, self.start, adapter.conventions, schedule.decay)
@@ -165,6 +170,7 @@ class Subject:
 
     def assert_as_declared(self) -> None:
         average = self.read() if self.oracle.expected else {}
+        self._readings.add(self.calls, average, self.oracle.expected)
         for tensor in self.model.tensors:
             first_name = tensor.tied_to or tensor.name
             if first_name in self.oracle.expected and (
@@ -187,7 +193,19 @@ class Subject:
                 return
             if name in average and (mistake := self.oracle.diagnose(first_name, average[name])):
                 violation.add_note(mistake)
+            violation.trajectory = self._divergence(first_name)
             raise
+
+    def _divergence(self, name: str) -> Trajectory | None:
+        """It goes on for a while, since a first wrong update makes no picture."""
+        if not self._readings.has(name):
+            return None
+        index = self._readings.worst_element(name)
+        with contextlib.suppress(Signal, ProtocolError):
+            for _ in range(_UPDATES_FOR_A_PLOT):
+                self.update()
+                self._readings.add(self.calls, self.read(), self.oracle.expected)
+        return self._readings.trajectory(name, index)
 
     def devices(self) -> set[str]:
         return device_names(call(self.native.devices))

@@ -1,0 +1,45 @@
+"""Set reports side by side, and say what changed between those of one target."""
+
+import argparse
+
+from mlconform.report.comparison import Comparison, compare
+from mlconform.report.files import replace_file, writable
+from mlconform.report.html_view import comparison_as_html
+from mlconform.report.json_view import read_json
+from mlconform.report.markdown_view import comparison_as_markdown
+from mlconform.report.model import ExitStatus
+from mlconform.report.terminal import printable
+
+_VIEWS = {"html": comparison_as_html, "markdown": comparison_as_markdown}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("reports", nargs="+", metavar="REPORT.json", help="the oldest first")
+    parser.add_argument("--html", metavar="FILE", help="write the scoreboard")
+    parser.add_argument("--markdown", metavar="FILE", help="write the table as Markdown")
+
+
+def execute(options: argparse.Namespace) -> int:
+    comparison = compare(list(map(read_json, options.reports)), options.reports)
+    taken = [(name, "a report that is read") for name in options.reports]
+    files = {}
+    for view in _VIEWS:
+        if (name := getattr(options, view)) is not None:
+            files[view] = writable(name, taken)
+            taken.append((name, f"the {view} file too"))
+    for view, path in files.items():
+        replace_file(path, _VIEWS[view](comparison))
+    _print(comparison)
+    is_worse = any(change.is_regression for change in comparison.changes)
+    return ExitStatus.BROKEN if is_worse else ExitStatus.OK
+
+
+def _print(comparison: Comparison) -> None:
+    rows = [*comparison.verdicts, *(row for row in comparison.rows if row.is_notable)]
+    table = [["", *comparison.labels], *([r.title, *(c.text for c in r.cells)] for r in rows)]
+    table = [[printable(text) for text in line] for line in table]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for line in table:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    if comparison.changes:
+        print("", *(printable(str(change)) for change in comparison.changes), sep="\n")

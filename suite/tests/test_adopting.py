@@ -1,0 +1,105 @@
+"""A downstream's first steps: a skeleton, and settings in pyproject.toml."""
+
+import pytest
+
+from mlconform.spec import specs
+
+ADAPTER = "from test_known_failures import Broken as Mine"
+TABLE = """
+[tool.mlconform]
+target = "tests/adapter.py:Mine"
+requirement = ["EMA-19", "EMA-31"]
+known-failures = "tests/known.toml"
+junit = "out.xml"
+strict = true
+timeout = 30
+"""
+
+
+@pytest.mark.parametrize("component", specs())
+def test_a_skeleton_says_what_to_fill_in_and_blames_nobody(project, component):
+    hint = project.mlconform("init", component, "--output=mine.py").stdout
+
+    run = project.run(hint.split()[-1])
+
+    (error,) = (result for result in run.report["results"] if result["outcome"] == "error")
+    assert "NotImplementedError: " in error["message"]
+    assert (run.status, run.having("passed", "failed")) == (2, set())
+    assert project.mlconform("init", component).stdout == (project.folder / "mine.py").read_text()
+
+
+def test_init_overwrites_nothing(project):
+    path = project.write("mine.py", "precious")
+
+    run = project.mlconform("init", "ema", "--output=mine.py")
+
+    assert (run.status, path.read_text()) == (2, "precious")
+    assert "'mine.py': File exists" in run.stderr
+
+
+@pytest.fixture
+def configured(project):
+    project.write("pyproject.toml", TABLE)
+    project.write("tests/adapter.py", ADAPTER)
+    project.write("tests/known.toml", '[EMA-31]\nreason = "r"')
+    return project
+
+
+@pytest.mark.parametrize("folder", [".", "tests"])
+def test_settings_come_from_the_nearest_pyproject(configured, folder):
+    root = configured.folder
+    configured.folder = root / folder
+
+    run = configured.run()
+
+    assert [problem["message"] for problem in run.report["problems"]] == ["Broken: EMA-19."]
+    assert run.having("passed", "failed") == {"EMA-19", "EMA-31"}
+    assert (root / "out.xml").exists()
+
+
+def test_they_hold_under_pytest_too(configured):
+    run = configured.pytest(
+        "--pyargs", "mlconform.contracts", "--mlconform-json=report.json", "-n2"
+    )
+
+    assert (run.status, run.result("EMA-31")["known"]) == (1, True)
+
+
+def test_the_command_line_wins(configured):
+    assert configured.run("--requirement=EMA-15").having("passed", "failed") == {"EMA-15"}
+
+
+def test_another_target_does_not_get_this_ones_known_failures(configured):
+    run = configured.run("toys.sound:Full", "--requirement=EMA-31")
+
+    assert run.status == 0, run.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('known_failures = "k"', "Did you mean 'known-failures'?"),
+        ('strict = "yes"', "Make it true or false"),
+        ("device = [1]", "list of quoted names"),
+        ("json = true", "one quoted string"),
+        ('target = "timn"', "Unknown target 'timn'"),
+    ],
+)
+def test_a_wrong_setting_is_named_and_stops_only_our_checks(project, line, message):
+    project.write("pyproject.toml", f"[tool.mlconform]\n{line}\n")
+    project.write("pytest.ini", "[pytest]")
+    project.write("test_own.py", "def test_own(): assert True")
+
+    run = project.run()
+
+    assert run.status == 2
+    assert message in run.stderr
+    assert "pyproject.toml" in run.stderr or "target" in line
+    assert project.pytest("test_own.py").status == 0
+    assert project.pytest("--pyargs", "mlconform.contracts").status == 2
+
+
+def test_a_pyproject_that_is_no_toml_is_named(project):
+    project.write("pyproject.toml", "[tool.mlconform]\nstrict = \n")
+
+    assert "pyproject.toml: The file cannot be read" in project.run().stderr

@@ -1,0 +1,186 @@
+"""The commands that read reports."""
+
+import json
+import tomllib
+
+import pytest
+
+from mlconform.cli import main
+from test_known_failures import Broken, TwoFormatsTakeBytes
+from toys.blob_exporter import BlobExporter
+from toys.sound import Full, WithPretendGpu
+
+SOME = "EMA-15 or EMA-19 or EMA-31"
+
+
+class BrokenWithAGpu(Broken, WithPretendGpu):
+    pass
+
+
+@pytest.fixture
+def report(check, tmp_path, monkeypatch):
+    """Write the report of an adapter, as one of the target `mine` at some version."""
+    monkeypatch.chdir(tmp_path)
+
+    def report(adapter, version="1.0", chosen=SOME, target="mine"):
+        document = check(adapter, "-k", chosen).report | {"target": target}
+        document["environment"]["packages"] = {"mine": version}
+        (tmp_path / f"{target}-{version}.json").write_text(json.dumps(document))
+        return f"{target}-{version}.json"
+
+    return report
+
+
+@pytest.fixture
+def command(capsys):
+    def command(*words):
+        capsys.readouterr()
+        return main(words), *capsys.readouterr()
+
+    return command
+
+
+@pytest.mark.parametrize(
+    ("adapter", "chosen"), [(Broken, SOME), (BrokenWithAGpu, SOME), (TwoFormatsTakeBytes, "EXP-23")]
+)
+def test_a_baseline_makes_its_run_pass(report, command, check, tmp_path, adapter, chosen):
+    name = report(adapter, chosen=chosen)
+    status, printed, _ = command("baseline", name)
+    (tmp_path / "k.toml").write_text(printed)
+
+    run = check(adapter, "-k", chosen, "--mlconform-strict", "--mlconform-known-failures=k.toml")
+
+    assert (status, run.status) == (0, 0)
+    assert run.having("failed")
+    command("baseline", name, "--output=k.toml")
+    assert (tmp_path / "k.toml").read_text() == printed
+
+
+EARLIER = """# Ask the platform team before you add to this.
+format = 1
+
+[ema-19]  # on the roadmap
+case = "added"
+reason = "Mine, with an é."
+
+[EMA-15]
+reason = "Fixed since."
+
+[EMA-01]
+reason = "Not in this run."
+
+[[EMA-31]]
+reason = "Of an old version."
+versions = "<1"
+
+[[EMA-31]]
+case = "update"
+reason = "Fixed too."
+"""
+
+
+def test_a_baseline_keeps_what_still_holds(report, command, tmp_path):
+    (tmp_path / "k.toml").write_text(EARLIER)
+
+    assert command("baseline", report(Broken), "--output=k.toml")[0] == 0
+
+    text = (tmp_path / "k.toml").read_text()
+    entries = tomllib.loads(text)
+    assert list(entries) == ["format", "ema-19", "EMA-01", "EMA-31"]
+    assert entries["ema-19"][0] == {"case": "added", "reason": "Mine, with an é."}
+    assert len(entries["ema-19"]) == 3
+    assert [entry.get("case") for entry in entries["EMA-31"]] == [None, "load"]
+    assert "# Ask the platform team" in text
+    assert "# on the roadmap" in text
+
+
+def test_a_baseline_leaves_a_file_that_it_cannot_read(report, command, tmp_path):
+    (tmp_path / "k.toml").write_text("[EMA-19\n")
+
+    status, _, error = command("baseline", report(Broken), "--output=k.toml")
+
+    assert (status, (tmp_path / "k.toml").read_text()) == (2, "[EMA-19\n")
+    assert "not valid TOML" in error
+
+
+def test_what_changed_between_versions(report, command):
+    sound, broken = report(Full, "1.0"), report(Broken, "2.0")
+
+    worse, better = command("compare", sound, broken), command("compare", broken, sound)
+
+    assert (worse[0], better[0]) == (1, 0)
+    assert "mine 2.0 newly fails EMA-31 MUST on cpu [load]\n" in worse[1]
+    assert "mine 1.0 newly passes EMA-31 MUST on cpu [load]\n" in better[1]
+    assert "EMA-15" not in worse[1]
+
+
+def test_a_failure_that_was_not_run_again_is_not_fixed(report, command):
+    _, printed, _ = command("compare", report(Broken), report(Broken, "2.0", "EMA-15"))
+
+    assert "no longer has an answer for EMA-31" in printed
+    assert "newly" not in printed
+
+
+def test_one_format_changes(report, command):
+    names = report(BlobExporter, chosen="EXP-23"), report(TwoFormatsTakeBytes, "2.0", "EXP-23")
+
+    assert (
+        "newly fails EXP-23 SHOULD on cpu [dtype/plain, dtype/small]"
+        in command("compare", *names)[1]
+    )
+    assert "newly passes EXP-23 SHOULD on cpu [dtype/plain, " in command("compare", *names[::-1])[1]
+
+
+def test_a_table_across_targets(report, command):
+    status, printed, _ = command("compare", report(Full), report(Broken, target="other"))
+
+    assert status == 0
+    assert [line.split() for line in printed.splitlines()] == [
+        ["mine", "1.0", "other", "1.0"],
+        ["ema", "on", "cpu", "incomplete", "not_conformant"],
+        ["EMA-19", "SHOULD", "passed", "failed"],
+        ["EMA-31", "MUST", "passed", "failed"],
+    ]
+
+
+def test_fields_and_requirements_of_a_later_release_are_read(report, command, tmp_path):
+    path = tmp_path / report(Broken)
+    path.write_text(
+        path.read_text().replace("EMA-31", "EMA-99").replace('"level"', '"x": 1, "level"')
+    )
+
+    assert "EMA-99 MUST" in command("compare", path.name, "--html=s.html")[1]
+
+
+@pytest.mark.parametrize("name", ["baseline", "compare"])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:-100], "cut off"),
+        (lambda text: "", "cut off"),
+        (lambda text: "[]", "no report"),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "format 2, and this mlconform"),
+        (lambda text: text.replace('"failed"', '"lost"'), "].outcome is 'lost'"),
+        (lambda text: text.replace('"verdicts"', '"v"'), "report.verdicts is None"),
+    ],
+)
+def test_a_bad_report_overwrites_nothing(report, command, tmp_path, name, damage, message):
+    path = tmp_path / report(Broken, chosen="EMA-31")
+    path.write_text(damage(path.read_text()))
+    (tmp_path / "earlier").write_text("format = 1")
+
+    status, _, error = command(
+        name, path.name, "--output=earlier" if name == "baseline" else "--html=earlier"
+    )
+
+    assert (status, (tmp_path / "earlier").read_text()) == (2, "format = 1")
+    assert message in error
+    assert path.name in error
+
+
+@pytest.mark.parametrize(("name", "option"), [("baseline", "--output"), ("compare", "--html")])
+def test_a_report_is_not_written_over(report, command, name, option):
+    path = report(Broken)
+
+    assert command(name, path, option, path)[0] == 2
+    assert command("compare", path)[0] == 0

@@ -1,0 +1,78 @@
+"""The package as users get it: away from the checkout, and with no framework installed."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+ENVIRONMENT = {
+    name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST"))
+}
+OWN_SETTINGS = """
+[tool.pytest.ini_options]
+python_files = "check_*.py"
+addopts = "--strict-markers"
+filterwarnings = ["error"]
+markers = ["gpu: ours"]
+
+[tool.mlconform]
+requirement = ["PIPE-01"]
+html = "report.html"
+"""
+OWN_CONFTEST = "import pytest\n@pytest.fixture\ndef device(): return 'ours'"
+OWN_TEST = """
+import fixtures, pytest
+
+@pytest.mark.gpu
+def test_own(device):
+    assert device == "ours" and fixtures.TempDir
+"""
+
+
+def run(*command, folder):
+    done = subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """Of the files as they are now, committed or not."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in ("suite", "fixtures", "reference_impl"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    identity = ["-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
+    for words in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+        run("git", *words, folder=folder)
+    return folder
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_works_in_somebody_elses_project(repository, tmp_path, source):
+    run(sys.executable, "-m", "venv", "env", folder=tmp_path)
+    pip, mlconform, its_pytest = (tmp_path / "env/bin" / n for n in ("pip", "mlconform", "pytest"))
+    requirement = f"git+{repository.as_uri()}"
+    if source == "wheel":
+        run(pip, "wheel", "--no-deps", repository, folder=tmp_path)
+        (requirement,) = tmp_path.glob("*.whl")
+    run(pip, "install", "--no-compile", requirement, "fixtures", folder=tmp_path)
+    (project := tmp_path / "project").mkdir()
+    files = {"pyproject.toml": OWN_SETTINGS, "conftest.py": OWN_CONFTEST, "check_own.py": OWN_TEST}
+    for name, text in files.items():
+        (project / name).write_text(text)
+
+    own = run(its_pytest, "-m", "gpu", folder=project)
+
+    assert "1 passed" in own
+    assert "= mlconform =" not in own
+    assert not (project / "report.html").exists()
+    assert "needs torch" in run(mlconform, "list", folder=project)
+    assert "class MyAdapter" in run(mlconform, "init", "pipeline", folder=project)
+    assert "on cpu: conformant" in run(mlconform, "run", "--component=pipeline", folder=project)
+    assert "PIPE-33" in (project / "report.html").read_text()
