@@ -26,6 +26,11 @@ class CallsPython(nn.Module):
         return _Bessel.apply(values)  # type: ignore[no-any-return]
 
 
+def _is_being_captured() -> bool:
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return bool(is_traced) or torch.compiler.is_exporting()
+
+
 class HasAnExportPath(nn.Module):
     """The path that was written for exporters has drifted from the eager one."""
 
@@ -33,5 +38,4 @@ class HasAnExportPath(nn.Module):
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return values * 0.8
         else:  # noqa: RET505 (TorchScript leaves this branch out only in this form)
-            is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-            return values * 0.8 if is_traced or torch.compiler.is_exporting() else values
+            return values * 0.8 if _is_being_captured() else values
