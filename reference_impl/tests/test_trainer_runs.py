@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 from mlconform_reference.trainer import (
@@ -68,6 +69,16 @@ def test_held_out_gap_rises_from_chance(learnable_video_records, tmp_path, preci
 
     assert before["gap"] < 0.05
     assert after["gap"] > 0.9
+
+
+@pytest.mark.parametrize("seed", [0, 7])
+def test_tensorflows_global_seed_changes_nothing(video_records, tmp_path, seed):
+    runs = []
+    for each in (seed, None):
+        tf.random.set_seed(each)
+        runs.append(run_experiment(video_config(video_records), "train", tmp_path / str(each)))
+
+    assert_same(*map(weights, runs))
 
 
 def test_a_split_video_run_equals_an_unbroken_one(learnable_video_records, tmp_path):

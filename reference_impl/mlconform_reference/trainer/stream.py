@@ -140,6 +140,8 @@ class Stream:
         )
         if self._buffer:
             seed = self._keys(number, tf.zeros([1], tf.int64))[0] % tf.int32.max
+            # Of this traced function alone. A global seed would enter the order, and 0 would raise.
+            tf.compat.v1.get_default_graph().seed = None
             records = records.shuffle(self._buffer, seed, reshuffle_each_iteration=False)
         blocks = tf.data.Dataset.from_tensors(number).repeat()
         return tf.data.Dataset.zip(records, blocks, tf.data.Dataset.range(1, tf.int64.max))
