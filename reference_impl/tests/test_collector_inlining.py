@@ -71,6 +71,7 @@ def test_the_heuristics_size_is_that_of_plain_clang(collect, c_sources):
         assert heuristic == int(table.split()[6])
 
 
+@pytest.mark.framework("tensorflow")
 def test_the_policy_decides_and_the_records_say_how(collect, tmp_path):
     chosen, always = sizes(collect()[1]), sizes(collect("--policy=always")[1])
 

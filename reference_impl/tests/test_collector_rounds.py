@@ -39,6 +39,7 @@ def collector(folder, **options):
     return Collector(Corpus(folder), obey, backend=LocalBackend(1), **options)
 
 
+@pytest.mark.framework("tensorflow")
 def test_tensorflow_reads_the_examples_that_no_worker_needed_it_for(dummy_corpus, tmp_path):
     from trainer_runs import tf
 

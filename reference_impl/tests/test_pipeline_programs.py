@@ -39,6 +39,7 @@ def output_of(process):
     return stdout
 
 
+@pytest.mark.framework("mindspore")
 def test_a_mindspore_program_gives_the_same_after_changing_its_import(start):
     program = """
         import numpy as np
@@ -144,6 +145,7 @@ def test_workers_see_the_scripts_command_line(start, tmp_path):
     assert output_of(start(program)) == "['train.py' '--scale=2']\n"
 
 
+@pytest.mark.framework("torch")
 def test_workers_seed_torchs_generators(start):
     program = """
         import torch

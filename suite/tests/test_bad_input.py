@@ -176,6 +176,7 @@ def test_the_pipeline_runs_without_any_framework(project):
     assert project.run("--component=pipeline", "--requirement=PIPE-17").status == 0
 
 
+@pytest.mark.framework("torch")
 def test_a_missing_framework_names_what_to_install(project):
     # The import system takes None for a module that is not there.
     project.write("hidden/sitecustomize.py", "import sys\nsys.modules['timm'] = None")

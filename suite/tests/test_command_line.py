@@ -77,6 +77,7 @@ def test_a_target_from_an_entry_point(project):
     assert "installed as toys.sound:Full" in project.mlconform("list").stdout
 
 
+@pytest.mark.framework("torch")
 def test_a_failure_reads_well_and_its_rerun_line_works(project):
     run = project.run("timm", "--requirement=EMA-08")
 

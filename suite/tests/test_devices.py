@@ -10,6 +10,7 @@ import pytest
 
 from faults.exporter.artifacts import FallsBackToTheCpu as ArtifactOnTheCpu
 from faults.trainer.updates import FallsBackToTheCpu as TrainerOnTheCpu
+from frameworks import on_the_reference
 from mlconform.checking.declare import checks_of
 from toys.blob_exporter import Portable
 from toys.sound import WithPretendGpu
@@ -67,7 +68,7 @@ def test_an_adapter_that_ignores_the_device_is_an_error(check, adapter, requirem
     assert run.result(requirement, "gpu")["outcome"] == "error"
 
 
-@pytest.mark.parametrize("component", WITHOUT_A_DEVICE)
+@pytest.mark.parametrize("component", [on_the_reference(name) for name in WITHOUT_A_DEVICE])
 def test_without_the_hardware(project, component):
     project.environment["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -83,6 +84,7 @@ def test_without_the_hardware(project, component):
     assert "gpu" not in marked.verdicts
 
 
+@pytest.mark.framework("torch")
 def test_the_gpu_command_refuses_a_machine_without_one(project):
     script = Path(__file__).parents[2] / ".ci/gpu"
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

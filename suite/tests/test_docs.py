@@ -6,24 +6,14 @@ import re
 import runpy
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 
-from mlconform.loading import shipped_targets
+from frameworks import needing, on_the_reference
+from manual import ROOT, blocks, text_of
 from mlconform.report.known_failures import read_known_failures
 from mlconform.settings import OPTIONS
-from mlconform.spec import find_requirement, specs
-
-ROOT = Path(__file__).parents[2]
-
-
-def text_of(page):
-    return (ROOT / page).read_text()
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
+from mlconform.spec import specs
 
 
 def assert_console_block_is_true(project, page):
@@ -34,11 +24,15 @@ def assert_console_block_is_true(project, page):
     assert [line for line in shown if line not in printed and line != "..."] == []
 
 
+@pytest.mark.framework("torch")
 def test_the_readmes_run(project):
     assert_console_block_is_true(project, "README.md")
 
 
-@pytest.mark.parametrize("component", specs())
+@pytest.mark.parametrize(
+    "component",
+    [needing("torch" if name in ("ema", "exporter") else "none", name) for name in specs()],
+)
 def test_the_example_adapter(project, component):
     page = f"docs/{component}-adapter.md"
     project.write("my_adapter.py", blocks(page, "python")[0])
@@ -51,13 +45,13 @@ def test_the_example_adapter(project, component):
 @pytest.mark.parametrize(
     ("component", "position", "result"),
     [
-        ("collector", 0, "stats.json"),
-        ("ema", 0, "ema.pt"),
-        ("ema", 1, "run/epoch_3.pt"),
-        ("exporter", 0, "out/onnx/model.onnx"),
-        ("exporter", 1, "out/pt2/model.pt2"),
-        ("pipeline", 0, "position.json"),
-        ("trainer", 1, "regression/ckpt-200.npz"),
+        on_the_reference("collector", 0, "stats.json"),
+        on_the_reference("ema", 0, "ema.pt"),
+        on_the_reference("ema", 1, "run/epoch_3.pt"),
+        on_the_reference("exporter", 0, "out/onnx/model.onnx"),
+        on_the_reference("exporter", 1, "out/pt2/model.pt2"),
+        on_the_reference("pipeline", 0, "position.json"),
+        on_the_reference("trainer", 1, "regression/ckpt-200.npz"),
     ],
 )
 def test_the_references_examples(project, component, position, result):
@@ -67,6 +61,7 @@ def test_the_references_examples(project, component, position, result):
     assert (project.folder / result).exists()
 
 
+@pytest.mark.framework("torch")
 def test_the_example_from_data_to_picture(project):
     run = project.python("-c", blocks("docs/end-to-end.md", "python")[0])
 
@@ -75,6 +70,7 @@ def test_the_example_from_data_to_picture(project):
     assert (project.folder / "detections.png").stat().st_size
 
 
+@pytest.mark.framework("tensorflow")
 def test_the_reference_trainers_command(project):
     page = "docs/reference-trainer.md"
     project.python("-c", blocks(page, "python")[0])
@@ -100,6 +96,7 @@ def test_the_reference_collectors_commands(project):
     assert (project.folder / "out/round-00001.tfrecord").stat().st_size
 
 
+@pytest.mark.framework("torch")
 def test_the_reference_exporters_command(project):
     page = "docs/reference-exporter.md"
     project.write("shapes.yaml", blocks(page, "yaml")[0])
@@ -117,6 +114,7 @@ def test_the_example_known_failures(project):
     assert [entry.requirement for entry in read_known_failures(path)] == ["EMA-08", "EMA-14"]
 
 
+@pytest.mark.framework("torch")
 def test_the_commands_on_reports(project):
     commands = [line.split()[1:] for line in blocks("docs/reports.md", "sh")[0].splitlines()]
 
@@ -138,6 +136,12 @@ def test_the_generated_pages_are_current():
     assert {path: path.read_text() for path in ROOT.glob("docs/spec/*.md")} == pages
 
 
+def test_the_example_check_is_a_real_one():
+    (example,) = blocks("docs/adding-a-requirement.md", "python")
+
+    assert example in text_of("suite/mlconform/contracts/ema/test_live_model.py")
+
+
 def test_ci_runs_the_readmes_test_command():
     assert blocks("README.md", "sh")[-1] in text_of(".ci/run")
 
@@ -147,33 +151,6 @@ def test_every_option_and_capability_is_described():
     for component, spec in specs().items():
         guide = text_of(f"docs/{component}-adapter.md")
         assert [name for name in spec.capabilities if f"`{name}`" not in guide] == []
-
-
-@pytest.mark.parametrize(
-    ("target", "component"),
-    [
-        (name, c)
-        for name, parts in shipped_targets().items()
-        for c in parts
-        if not name.startswith("reference")
-    ],
-)
-def test_the_table_of_findings(target, component):
-    entries = read_known_failures(ROOT / "suite/tests/known_failures" / f"{target}.toml")
-    broken = sorted(
-        {entry.requirement for entry in entries} & specs()[component].requirements.keys()
-    )
-    musts, shoulds = (
-        ", ".join(name[-2:] for name in broken if find_requirement(name).level == level)
-        for level in ("MUST", "SHOULD")
-    )
-
-    page = text_of(f"docs/{component}-contract.md")
-    row = re.findall(rf"^\| `{target}` \|(.*)\|$", page, re.MULTILINE)[-1]
-    version, *cells = (cell.strip() for cell in row.split("|"))
-
-    assert cells == ["not_conformant" if musts else "conformant", musts, shoulds]
-    assert f"=={version}".replace("==Python", "base_python =") in text_of("tox.ini")
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from faults.ema import SCHEDULES, ConstantEma
+from faults.ema import SCHEDULES, ConstantEma, PerTensor
 from faults.ema.recurrence import SwapsDecayAndMomentum
 from faults.ema.tensors import WalksTheStateDict
 from mlconform.contracts.ema import Conventions
@@ -87,3 +87,13 @@ def test_unusual_conventions_are_not_blamed(check, adapter, broken):
     bad = [r for r in run.report["results"] if r["outcome"] not in ("passed", "unsupported")]
     assert {result["requirement"] for result in bad} == broken, [r["message"] for r in bad]
     assert run.verdicts == {"cpu": "conformant"}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_the_base_of_the_faults_is_sound(check, schedule):
+    adapter = type("Sound", (SCHEDULES[schedule],), {"averager": PerTensor})
+
+    run = check(adapter, "--mlconform-strict")
+
+    assert run.status == 0
+    assert len(run.having("passed")) == 32

@@ -1,38 +1,49 @@
 """Every case of every requirement can fail, by its own assertion."""
 
-import pytest
-
-from faults import all_faults
-from faults.ema import SCHEDULES, PerTensor
+from faults import faults_of
+from frameworks import needing
 from mlconform.checking.declare import cases_of
 from mlconform.spec import specs
 
-FAULTS = all_faults()
-REQUIREMENTS = [each for spec in specs().values() for each in spec.requirements.values()]
+# These contracts have faults in the reference. The others' are in toys.
+FRAMEWORKS = {"ema": "torch", "trainer": "tensorflow"}
 
 
-@pytest.mark.parametrize("requirement", REQUIREMENTS, ids=lambda requirement: requirement.id)
+def pytest_generate_tests(metafunc):
+    """Here and not on import, so that only the faults of the chosen framework are loaded."""
+    subjects = {
+        "requirement": lambda name: specs()[name].requirements.items(),
+        "fault": lambda name: [(f.name, f) for f in faults_of(name) if not f.hangs],
+        "hanging": lambda name: [(f.name, f) for f in faults_of(name) if f.hangs],
+    }
+    for argument in subjects.keys() & metafunc.fixturenames:
+        parameters = [
+            needing(FRAMEWORKS.get(component, "none"), subject, id=name)
+            for component in specs()
+            if metafunc.config.getoption("framework") in (FRAMEWORKS.get(component, "none"), None)
+            for name, subject in subjects[argument](component)
+        ]
+        metafunc.parametrize(argument, parameters)
+
+
 def test_every_case_has_a_fault(requirement):
     cases = {case.name for case in cases_of(requirement)}
-    caught = {
-        case for fault in FAULTS if fault.requirement == requirement.id for case in fault.cases
-    }
+    own = (f for f in faults_of(requirement.component) if f.requirement == requirement.id)
+    caught = {case for fault in own for case in fault.cases}
     assert cases
     assert caught == cases
 
 
-@pytest.mark.parametrize("fault", [f for f in FAULTS if f.hangs], ids=lambda fault: fault.name)
-def test_fault_hangs(project, fault):
-    target = f"{fault.adapter.__module__}:{fault.adapter.__name__}"
-    chosen = " or ".join(f"{fault.requirement}-{case}-" for case in fault.cases)
+def test_fault_hangs(project, hanging):
+    target = f"{hanging.adapter.__module__}:{hanging.adapter.__name__}"
+    chosen = " or ".join(f"{hanging.requirement}-{case}-" for case in hanging.cases)
 
     run = project.pytest_contracts(target, "--mlconform-timeout=5", f"-k={chosen}")
 
-    cases = run.result(fault.requirement)["cases"]
-    assert {case["name"] for case in cases if case["outcome"] == "hung"} == fault.cases
+    cases = run.result(hanging.requirement)["cases"]
+    assert {case["name"] for case in cases if case["outcome"] == "hung"} == hanging.cases
 
 
-@pytest.mark.parametrize("fault", [f for f in FAULTS if not f.hangs], ids=lambda fault: fault.name)
 def test_fault_is_caught(check, fault):
     # In this process the time limit only sets how long a stall is waited for.
     seconds = 16 if fault.adapter.component == "collector" else 40
@@ -68,13 +79,3 @@ def test_repeating_an_empty_epoch_is_a_hang(project):
     run = project.pytest_contracts(target, "--mlconform-timeout=5", "-k=TRN-31-training")
 
     assert run.result("TRN-31")["outcome"] == "hung"
-
-
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_the_base_of_the_faults_is_sound(check, schedule):
-    adapter = type("Sound", (SCHEDULES[schedule],), {"averager": PerTensor})
-
-    run = check(adapter, "--mlconform-strict")
-
-    assert run.status == 0
-    assert len(run.having("passed")) == 32

@@ -158,6 +158,7 @@ def test_nothing_outlives_plain_pytest(project, number):
     eventually(lambda: not leftovers(project))
 
 
+@pytest.mark.framework("torch")
 def test_a_long_temporary_path_is_not_blamed_on_the_target(project):
     folder = project.temporary / ("long" * 10)
     folder.mkdir()

@@ -1,14 +1,15 @@
 """The package as users get it: away from the checkout, and with no framework installed."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from manual import ROOT, blocks, text_of
+
 ENVIRONMENT = {
     name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST"))
 }
@@ -33,8 +34,9 @@ def test_own(device):
 """
 
 
-def run(*command, folder):
-    done = subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
+def run(*command, folder, **variables):
+    environment = ENVIRONMENT | variables
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -76,3 +78,28 @@ def test_it_works_in_somebody_elses_project(repository, tmp_path, source):
     assert "class MyAdapter" in run(mlconform, "init", "pipeline", folder=project)
     assert "on cpu: conformant" in run(mlconform, "run", "--component=pipeline", folder=project)
     assert "PIPE-33" in (project / "report.html").read_text()
+
+
+def test_the_downstream_job(repository, tmp_path):
+    run(sys.executable, "-m", "venv", "env", folder=tmp_path)
+    (project := tmp_path / "project").mkdir()
+    example = blocks("docs/pipeline-adapter.md", "python")[0]
+    name = re.search(r"my_adapter.py:\w+", text_of("docs/pipeline-adapter.md"))[0]
+    (project / "my_adapter.py").write_text(example)
+    (project / "pyproject.toml").write_text(
+        f'[project]\nname = "theirs"\nversion = "1"\n[tool.mlconform]\ntarget = "{name}"'
+    )
+    variables = {
+        "PATH": f"{tmp_path}/env/bin:{os.environ['PATH']}",
+        "MLCONFORM": f"git+{repository.as_uri()}",
+        "GITHUB_STEP_SUMMARY": str(tmp_path / "summary"),
+    }
+    install, check = re.findall(r"- run: (.*)", blocks("docs/ci.md", "yaml")[0])
+    baseline = re.findall(r"^   (mlconform .*)", text_of("docs/ci.md"), re.MULTILINE)
+    setting = re.search(r"`(known-failures = .*?)`", text_of("docs/ci.md"))[1]
+
+    for command in (install, *baseline, f"printf '\\n{setting}' >> pyproject.toml", check):
+        run("bash", "-ec", command, folder=project, **variables)
+
+    assert "conformant" in (tmp_path / "summary").read_text()
+    assert "PIPE-01" in (project / "report.html").read_text()

@@ -1,19 +1,24 @@
 """Each real framework fails exactly what its known-failures file says, and each has a proof."""
 
-import ast
-import re
+import json
+import os
 from pathlib import Path
 
 import psutil
 import pytest
 
+import findings_page
+from frameworks import framework_of, needing
 from mlconform.loading import shipped_targets
+from mlconform.report.json_view import read_json
 from mlconform.report.known_failures import read_known_failures
 
 TESTS = Path(__file__).parent
 OTHERS = sorted(name for name in shipped_targets() if not name.startswith("reference"))
 DEADLOCKS = {"mlgo": {"COL-17", "COL-19"}}
-pytestmark = pytest.mark.parametrize("target", OTHERS)
+pytestmark = pytest.mark.parametrize(
+    "target", [needing(framework_of(name), name) for name in OTHERS]
+)
 
 
 def known_failures_file(target):
@@ -27,6 +32,9 @@ def test_its_failures_are_the_known_ones(project, target):
     timeout = f"--timeout={40 if target == 'mlgo' else 60}"
     run = project.run(target, "--strict", "--device=cpu", timeout, f"--known-failures={path}")
 
+    kept = Path(os.environ.get("MLCONFORM_KEEP_REPORTS", project.folder)) / f"{target}.json"
+    kept.parent.mkdir(exist_ok=True)
+    kept.write_text(json.dumps(run.report))
     assert run.status == 0, run.stdout + run.stderr
     assert not run.having("not_run")
     assert run.having("hung") >= DEADLOCKS.get(target, set())
@@ -37,18 +45,14 @@ def test_its_failures_are_the_known_ones(project, target):
         cases = run.result(entry.requirement)["cases"]
         covered = [c for c in cases if entry.case in (None, c["name"], c["name"].partition("/")[0])]
         assert "passed" not in {case["outcome"] for case in covered}
+    page = findings_page.PAGE.read_text()
+    assert page == findings_page.updated(page, [read_json(str(kept))]), "See docs/development.md."
 
 
 def test_each_failure_has_a_reproduction_that_stands_alone(target):
-    # A variant such as mindspore-processes has its framework's findings too.
-    names = {target, target.rpartition("-")[0]}
-    names |= {f"{target}-{component}" for component in shipped_targets()[target]}
-    paths = (TESTS / "findings" / f"test_{name.replace('-', '_')}_findings.py" for name in names)
-    source = "".join(path.read_text() for path in paths if path.exists())
+    reproductions = findings_page.reproductions(target)
 
-    functions = [node.name for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
-    matches = (re.match(r"test_([a-z]+)_(\d+)_", name) for name in functions)
-    reproduced = {f"{match[1].upper()}-{match[2]}" for match in matches if match}
-
-    assert reproduced == {e.requirement for e in read_known_failures(known_failures_file(target))}
-    assert "mlconform" not in source
+    known = {entry.requirement for entry in read_known_failures(known_failures_file(target))}
+    assert reproductions.keys() == known
+    files = {path for tests in reproductions.values() for path, _ in tests}
+    assert [path for path in files if "mlconform" in path.read_text()] == []

@@ -2,15 +2,18 @@
 
 import pytest
 
+from frameworks import framework_of, needing
+from mlconform.loading import shipped_targets
 from mlconform.spec import specs
 
 
 @pytest.mark.parametrize(
     ("target", "component"),
     [
-        *(("reference", name) for name in specs()),
-        ("reference-dask", "collector"),
-        ("reference-triton", "ema"),
+        needing(framework_of(target, component), target, component)
+        for target, components in shipped_targets().items()
+        if target.startswith("reference")
+        for component in components
     ],
 )
 def test_the_reference_passes_every_requirement(project, target, component):

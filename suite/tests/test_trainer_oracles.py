@@ -4,17 +4,18 @@ import dataclasses
 
 import numpy as np
 import pytest
-import torch
 
 from mlconform.contracts.trainer import Adam, Conventions, Sgd, oracle, video_oracle
 from mlconform.contracts.trainer.problems import SCHEDULE, probe
 from mlconform.contracts.trainer.ranking_oracle import average_precision, ranking
 from mlconform.contracts.trainer.video_problems import small_model, video_batch, video_weights
-from mlconform.targets import model_garden_video
 
 
 @pytest.mark.parametrize("rule", [Sgd(), Sgd(momentum=0.8), Adam()], ids=str)
+@pytest.mark.framework("torch")
 def test_training_is_torchs_in_float64(rule):
+    import torch
+
     job = probe("cpu", optimizer=rule, l2=0.1, clip=0.4, schedule=SCHEDULE)
     kernel, bias = (torch.tensor(w, dtype=float, requires_grad=True) for w in job.weights.values())
     optimizer = (
@@ -79,8 +80,11 @@ def test_a_label_beyond_the_twenty_best_is_missed():
     ],
     ids=str,
 )
+@pytest.mark.framework("tensorflow")
 def test_dbof_is_the_model_gardens(options, training):
     """Its output gate and its model without batch norm do not work, so those are not compared."""
+    from mlconform.targets import model_garden_video
+
     model = small_model(**options)
     weights = video_weights(model)
     batch = video_batch(model, [6] * 5 if training else [6, 1, 3, 2, 5], 6)

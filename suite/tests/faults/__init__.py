@@ -33,7 +33,9 @@ def plant(requirement, cases, name, adapters, raises=None, *, hangs=False):
         _planted.append(Fault(requirement, cases, label, adapter, raises, hangs))
 
 
-def all_faults():
-    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+def faults_of(component):
+    package = importlib.import_module(f"{__name__}.{component}")
+    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
-    return sorted(_planted, key=lambda fault: fault.name)
+    own = (fault for fault in _planted if fault.adapter.component == component)
+    return sorted(own, key=lambda fault: fault.name)

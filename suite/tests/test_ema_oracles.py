@@ -1,13 +1,12 @@
-"""The oracles and comparisons, against numbers worked out apart from them."""
+"""The EMA's oracles, against numbers worked out apart from them."""
 
 import math
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from mlconform.checking.compare import assert_close, assert_identical
-from mlconform.checking.signals import Violation
 from mlconform.contracts.ema import Conventions, Job, Schedule
 from mlconform.contracts.ema.loop_oracle import simulate
 from mlconform.contracts.ema.oracle import Oracle
@@ -62,36 +61,6 @@ def test_the_oracle_copies_blends_and_skips():
 
 
 def test_bfloat16_values_survive_the_real_dtype():
-    import torch
-
     values = representable(np.random.default_rng(0).standard_normal(1000), "bfloat16")
 
     assert torch.equal(torch.tensor(values).bfloat16().float(), torch.tensor(values))
-
-
-@pytest.mark.parametrize(
-    ("got", "message"),
-    [
-        ({"w": np.array([1.0, 2.5])}, r"w\[1\] now: got 2.5, expected 2 \+/- 0.1 \(1 of 2"),
-        ({"w": np.array([np.nan, 2.5])}, r"w\[0\] now: got nan"),
-        ({"w": np.array([1.0, np.inf])}, "got inf"),
-        ({"w": np.array([[1.0, 2.0]])}, r"got shape \(1, 2\), expected \(2,\)"),
-        ({"module.w": np.array([1.0, 2.0])}, "w now: missing; got module.w"),
-    ],
-)
-def test_a_difference_names_its_place(got, message):
-    with pytest.raises(Violation, match=message):
-        assert_close(got=got, expected={"w": np.array([1.0, 2.0])}, tolerance=0.1, when="now")
-
-
-def test_no_tolerance_excuses_a_lost_infinity():
-    with pytest.raises(Violation, match="expected inf"):
-        assert_close(
-            got={"w": np.array(1.0)}, expected={"w": np.array(np.inf)}, tolerance=np.inf, when=""
-        )
-
-
-@pytest.mark.parametrize(("got", "expected"), [(-0.0, 0.0), (np.nextafter(1, 2), 1.0)])
-def test_identical_means_bit_for_bit(got, expected):
-    with pytest.raises(Violation, match="expected exactly"):
-        assert_identical(got={"w": np.array(got)}, expected={"w": np.array(expected)}, when="")

@@ -1,0 +1,19 @@
+"""Parameters that carry the `framework` marker, by which tox sorts tests into environments."""
+
+import pytest
+
+from mlconform.loading import shipped_targets
+
+
+def framework_of(target, component=None):
+    parts = shipped_targets()[target]
+    modules = parts[component or next(iter(parts))].modules
+    return next((name for name in ("torch", "tensorflow", "mindspore") if name in modules), "none")
+
+
+def needing(framework, *values, **options):
+    return pytest.param(*values, marks=pytest.mark.framework(framework), **options)
+
+
+def on_the_reference(component, *values):
+    return needing(framework_of("reference", component), component, *values)
