@@ -25,9 +25,16 @@ def read_defaults(options: Mapping[str, Mapping[str, Any]], target: str | None) 
         }
     except UsageError as error:
         raise UsageError(f"In {_TABLE} of {path}: {error}") from None
-    if target is not None and target != defaults.get("target", target):
+    if "target" not in defaults:
+        return defaults
+    if target is not None and _identity(target) != _identity(str(defaults["target"])):
         return {key: value for key, value in defaults.items() if key not in _OF_THE_TARGET}
-    return defaults
+    return defaults | {"name": table["target"]}
+
+
+def _identity(target: str) -> object:
+    source, _, attribute = target.rpartition(":")
+    return (os.path.realpath(source), attribute) if source.endswith(".py") else target
 
 
 def _table(path: Path, keys: Collection[str]) -> dict[str, Any]:
@@ -60,5 +67,5 @@ def _typed(key: str, value: object, option: Mapping[str, Any], folder: Path) -> 
     if not isinstance(value, str) or not value:
         raise UsageError(f"`{key}` is {value!r}. Make it one quoted string.")
     if option.get("metavar") == "FILE" or value.rpartition(":")[0].endswith(".py"):
-        return os.path.relpath(folder / Path(value).expanduser())
+        return os.path.relpath(folder / os.path.expanduser(value))  # noqa: PTH111
     return value

@@ -10,7 +10,7 @@ from mlconform.adapter import DEVICES, Device
 from mlconform.errors import UsageError, unknown
 from mlconform.loading import check_target_name
 from mlconform.project_file import read_defaults
-from mlconform.report.files import writable
+from mlconform.report.files import typed_path, writable
 from mlconform.report.known_failures import KnownFailure, read_known_failures
 from mlconform.report.views import VIEWS
 from mlconform.spec import find_component, find_requirement, specs
@@ -63,6 +63,8 @@ OPTIONS: Mapping[str, Mapping[str, Any]] = {
 @dataclass(frozen=True)
 class Settings:
     target: str = DEFAULT_TARGET
+    name: str = DEFAULT_TARGET
+    """The target in a report: as in pyproject.toml, if it is that one, from whatever folder."""
     components: tuple[str, ...] = ()
     requirements: tuple[str, ...] = ()
     devices: tuple[Device, ...] = ()
@@ -96,11 +98,12 @@ def parse_settings(typed: Callable[[str], Any]) -> Settings:
     known = option("known-failures")
     return Settings(
         target=target,
+        name=defaults.get("name", target),
         components=tuple(components or {requirement.component for requirement in requirements}),
         requirements=tuple(requirement.id for requirement in requirements),
         devices=tuple(map(_device, option("device") or ())),
         reports=_report_files(option),
-        known_failures=() if known is None else read_known_failures(Path(known).expanduser()),
+        known_failures=() if known is None else read_known_failures(typed_path(known)),
         required_capabilities=tuple(map(_capability, option("require-capability") or ())),
         strict=bool(option("strict")),
         thorough=bool(option("thorough")),
@@ -137,6 +140,6 @@ def _report_files(option: Callable[[str], Any]) -> dict[str, Path]:
     taken = [] if known is None else [(known, "the known-failures file")]
     for view in VIEWS:
         if (name := option(view)) is not None:
-            files[view] = writable(name, taken)
+            files[view] = writable(name, taken, f".{view}")
             taken.append((name, f"the {view} report too"))
     return files

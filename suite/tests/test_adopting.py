@@ -37,6 +37,10 @@ def test_init_overwrites_nothing(project):
     assert "'mine.py': File exists" in run.stderr
 
 
+def test_init_writes_only_what_run_can_load(project):
+    assert "ends in .py" in project.mlconform("init", "ema", "--output=mine").stderr
+
+
 @pytest.fixture
 def configured(project):
     project.write("pyproject.toml", TABLE)
@@ -55,6 +59,26 @@ def test_settings_come_from_the_nearest_pyproject(configured, folder):
     assert [problem["message"] for problem in run.report["problems"]] == ["Broken: EMA-19."]
     assert run.having("passed", "failed") == {"EMA-19", "EMA-31"}
     assert (root / "out.xml").exists()
+    assert run.report["target"] == "tests/adapter.py:Mine"
+
+
+def test_another_spelling_of_the_target_gets_its_known_failures(configured):
+    assert configured.run("./tests/adapter.py:Mine", "--requirement=EMA-31").status == 0
+
+
+def test_a_report_does_not_replace_the_adapter(configured):
+    run = configured.run("--html=tests/adapter.py")
+
+    assert (run.status, (configured.folder / "tests/adapter.py").read_text()) == (2, ADAPTER)
+
+
+def test_a_report_that_cannot_be_written_shows_in_the_others(project):
+    project.write("gone/file", "")
+    project.write("mine.py", "import shutil\nfrom toys.sound import Full\nshutil.rmtree('gone')")
+
+    run = project.run("mine.py:Full", "--requirement=EMA-01", "--junit=gone/out.xml")
+
+    assert run.status == run.report["exit_status"] == 2
 
 
 def test_they_hold_under_pytest_too(configured):

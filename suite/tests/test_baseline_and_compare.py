@@ -6,6 +6,7 @@ import tomllib
 import pytest
 
 from mlconform.cli import main
+from mlconform.report.known_failures import read_known_failures
 from test_known_failures import Broken, TwoFormatsTakeBytes
 from toys.blob_exporter import BlobExporter
 from toys.sound import Full, WithPretendGpu
@@ -25,6 +26,8 @@ def report(check, tmp_path, monkeypatch):
     def report(adapter, version="1.0", chosen=SOME, target="mine"):
         document = check(adapter, "-k", chosen).report | {"target": target}
         document["environment"]["packages"] = {"mine": version}
+        for verdict in document["verdicts"]:
+            verdict["packages"] = ["mine"]
         (tmp_path / f"{target}-{version}.json").write_text(json.dumps(document))
         return f"{target}-{version}.json"
 
@@ -101,6 +104,93 @@ def test_a_baseline_leaves_a_file_that_it_cannot_read(report, command, tmp_path)
 
     assert (status, (tmp_path / "k.toml").read_text()) == (2, "[EMA-19\n")
     assert "not valid TOML" in error
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (
+            'format = 1\n\n# of 15\n[EMA-15]\nreason = "a"\n# also\n\n# Part two\n\n'
+            '# of 20\n[EMA-20]\nreason = "b"',
+            'format = 1\n\n# Part two\n\n# of 20\n[EMA-20]\nreason = "b"\n',
+        ),
+        ('# top\n[EMA-15]\nreason = "a"\n', "# top\n"),
+        (
+            '[EMA-20]\nreason = """\n[EMA-15]\n\n# text"""\n[EMA-15]\nreason = "a"',
+            '[EMA-20]\nreason = """\n[EMA-15]\n\n# text"""\n',
+        ),
+    ],
+)
+def test_a_comment_goes_only_with_its_own_entry(report, command, tmp_path, before, after):
+    (path := tmp_path / "k.toml").write_text(before)
+    path.chmod(0o600)
+
+    command("baseline", report(Full, chosen="EMA-15"), "--output=k.toml")
+
+    assert (path.read_text(), path.stat().st_mode & 0o777) == (after, 0o600)
+
+
+def test_an_inline_entry_is_refused_and_kept(report, command, tmp_path):
+    (path := tmp_path / "k.toml").write_text(text := 'EMA-19 = {case = "added", reason = "r"}')
+
+    status, _, error = command("baseline", report(Broken), "--output=k.toml")
+
+    assert (status, path.read_text()) == (2, text)
+    assert "under a line [EMA-19]" in error
+
+
+def test_a_run_on_the_gpu_says_nothing_of_the_cpu(check, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = check(BrokenWithAGpu, "-k", SOME, "--mlconform-device=gpu")
+    (tmp_path / "gpu.json").write_text(json.dumps(run.report))
+    (path := tmp_path / "k.toml").write_text('[EMA-15]\nreason = "r"')
+
+    command("baseline", "gpu.json", "--output=k.toml")
+
+    devices = {(entry.requirement, entry.device) for entry in read_known_failures(path)}
+    assert devices == {("EMA-15", "cpu"), ("EMA-19", "gpu"), ("EMA-31", "gpu")}
+
+
+def test_versions_are_those_of_the_components_own_framework(report, command, tmp_path):
+    path = tmp_path / report(Broken, "9.0", "EMA-31")
+    path.write_text(path.read_text().replace('{"mine"', '{"other": "1.0", "mine"'))
+    (tmp_path / "k.toml").write_text(text := '[EMA-31]\nreason = "r"\nversions = ">=9"\n')
+
+    command("baseline", path.name, "--output=k.toml")
+
+    assert (tmp_path / "k.toml").read_text() == text
+
+
+def test_a_run_without_an_answer_hides_no_change(report, command):
+    names = report(Full), report(Full, "2.0", "EMA-15"), report(Broken, "3.0")
+
+    status, printed, _ = command("compare", *names)
+
+    assert status == 1
+    assert "mine 3.0 newly fails EMA-31" in printed
+
+
+def test_a_crash_after_one_formats_failure_is_new(report, command, tmp_path):
+    old = report(TwoFormatsTakeBytes, chosen="EXP-23")
+    new = tmp_path / report(BlobExporter, "2.0", "EXP-23")
+    new.write_text(new.read_text().replace('"passed"', '"crashed"'))
+
+    (line,) = (x for x in command("compare", old, new.name)[1].splitlines() if "newly fails" in x)
+
+    assert "dtype" in line.partition("[")[2].strip("]").split(", ")
+
+
+def test_a_forgotten_output_name_costs_no_report(report, command):
+    names = report(Full), report(Broken, "2.0")
+
+    status, _, error = command("compare", "--html", *names)
+
+    assert (status, command("compare", names[0])[0]) == (2, 0)
+    assert "would replace a .json file" in error
+
+
+def test_a_tilde_of_no_user_is_a_plain_name(command):
+    assert "No such file" in command("compare", "~nobody-at-all/a.json")[2]
 
 
 def test_what_changed_between_versions(report, command):

@@ -29,7 +29,7 @@ def execute(options: argparse.Namespace) -> int:
     if options.output is None:
         print(updated("", report), end="")
     else:
-        path = writable(options.output, [(options.report, "the report that is read")])
+        path = writable(options.output, [(options.report, "the report that is read")], ".toml")
         earlier = ""
         if path.exists():
             read_known_failures(path)

@@ -1,6 +1,7 @@
 """Set reports side by side, and say what changed between those of one target."""
 
 import argparse
+import sys
 
 from mlconform.report.comparison import Comparison, compare
 from mlconform.report.files import replace_file, writable
@@ -20,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    comparison = compare(list(map(read_json, options.reports)), options.reports)
+    reports = list(map(read_json, options.reports))
+    comparison = compare(reports, options.reports)
     taken = [(name, "a report that is read") for name in options.reports]
     files = {}
     for view in _VIEWS:
@@ -30,6 +32,8 @@ def execute(options: argparse.Namespace) -> int:
     for view, path in files.items():
         replace_file(path, _VIEWS[view](comparison))
     _print(comparison)
+    if len({report.target for report in reports}) == len(reports) > 1:
+        print("No two reports are of one target, so no change is looked for.", file=sys.stderr)
     is_worse = any(change.is_regression for change in comparison.changes)
     return ExitStatus.BROKEN if is_worse else ExitStatus.OK
 

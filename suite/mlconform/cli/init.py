@@ -2,9 +2,9 @@
 
 import argparse
 import shlex
-from pathlib import Path
 
 from mlconform.errors import UsageError
+from mlconform.report.files import typed_path
 from mlconform.spec import CONTRACTS_FOLDER, find_component, specs
 
 
@@ -19,8 +19,10 @@ def execute(options: argparse.Namespace) -> int:
     if options.output is None:
         print(skeleton, end="")
         return 0
+    if not options.output.endswith(".py"):
+        raise UsageError(f"Cannot write {options.output!r}: an adapter's file ends in .py.")
     try:
-        with Path(options.output).expanduser().open("x", encoding="utf-8") as file:
+        with typed_path(options.output).open("x", encoding="utf-8") as file:
             file.write(skeleton)
     except OSError as error:
         raise UsageError(

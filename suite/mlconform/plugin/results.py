@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import pickle
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -62,7 +64,7 @@ class Results:
     def _report(self, plan: Plan, ended_early: bool) -> Report:
         settings = self._config.stash[SETTINGS]
         report = judge(
-            settings.target,
+            settings.name,
             plan,
             self._findings,
             known_failures=settings.known_failures,
@@ -71,12 +73,7 @@ class Results:
         )
         if ended_early:
             report = _with_problem(report, "The run was interrupted.")
-        for view, path in settings.reports.items():
-            try:
-                replace_file(path, VIEWS[view](report))
-            except OSError as error:
-                report = _with_problem(report, f"Cannot write {path}: {error.strerror}.")
-        return report
+        return _written(report, settings.reports)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         report = self._config.stash.get(REPORT, None)
@@ -88,6 +85,18 @@ class Results:
             return
         for text, colour in render(report, details=False):
             terminalreporter.line(text, **({colour: True} if colour else {}))
+
+
+def _written(report: Report, files: Mapping[str, Path]) -> Report:
+    for view, path in files.items():
+        try:
+            replace_file(path, VIEWS[view](report))
+        except OSError as error:
+            # Those already written must tell of the new exit status too.
+            others = {name: file for name, file in files.items() if name != view}
+            problem = f"Cannot write {path}: {error.strerror}."
+            return _written(_with_problem(report, problem), others)
+    return report
 
 
 def _with_problem(report: Report, message: str) -> Report:

@@ -1,12 +1,12 @@
 """A known-failures file that fits a report, with all that still holds of an earlier one."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
-import tomlkit
-
+from mlconform.adapter import Device
 from mlconform.outcome import PART_OF, CaseKey, Outcome
-from mlconform.report.known_failures import FORMAT, KnownFailure, parse_known_failures
+from mlconform.report.known_failures import FORMAT, KnownFailure
+from mlconform.report.known_failures_text import Block, Piece, join, split
 from mlconform.report.model import CaseResult, Report
 from mlconform.report.plan import Profile
 from mlconform.report.terminal import printable
@@ -18,33 +18,38 @@ _FINE = (Outcome.PASSED, Outcome.UNSUPPORTED)
 
 def updated(text: str, report: Report) -> str:
     """`text` is a valid known-failures file, or empty. Its comments and reasons stay."""
-    document = tomlkit.parse(text or f"format = {FORMAT}\n")
     cases = {
         CaseKey(result.requirement, case.name, result.device): case
         for result in report.results
         for case in result.cases
     }
-    profile = Profile((), report.environment.packages, (), {})
-    kept: list[KnownFailure] = []
-    for name in [key for key in document if key != "format"]:
-        for table in list(_tables(document, name)):
-            (entry,) = parse_known_failures({name: table.unwrap()})
-            holds = _where_it_holds(entry, cases, profile)
-            if not any(holds.values()) and holds:
-                _remove(document, name, table)
-                continue
-            if not all(holds.values()):
-                table["device"] = next(device for device, does in holds.items() if does)
-            kept += parse_known_failures({name: table.unwrap()})
+    pieces: list[Piece] = []
+    for piece in split(text or f"format = {FORMAT}"):
+        pieces += [piece] if isinstance(piece, str) else _what_is_left(piece, cases, report)
+    entries = [piece.entry for piece in pieces if isinstance(piece, Block)]
     for key, case in cases.items():
-        if case.outcome.broke and not any(entry.covers(key, profile) for entry in kept):
-            kept.append(entry := _entry(key, case, cases))
-            _add(document, entry)
-    return tomlkit.dumps(document)
+        if case.outcome.broke and not any(e.covers(key, _profile(report, e)) for e in entries):
+            entries.append(_entry(key, case, cases))
+            _insert(pieces, Block.of(entries[-1]))
+    return join(pieces)
 
 
-def _tables(document: Any, name: str) -> Sequence[Any]:
-    return value if isinstance(value := document[name], list) else [value]
+def _profile(report: Report, entry: KnownFailure) -> Profile:
+    component = find_requirement(entry.requirement).component
+    names = next((v.packages for v in report.verdicts if v.component == component), ())
+    return Profile((), {name: report.environment.packages.get(name) for name in names}, (), {})
+
+
+def _what_is_left(
+    block: Block, cases: dict[CaseKey, CaseResult], report: Report
+) -> Iterator[Block]:
+    entry = block.entry
+    holds = _where_it_holds(entry, cases, _profile(report, entry))
+    if all(holds.values()):
+        yield block
+    elif entry.device is None:
+        # An entry without a device was seen on the CPU, of which this run may say nothing.
+        yield from (block.only_on(name) for name, does in ({"cpu": True} | holds).items() if does)
 
 
 def _where_it_holds(
@@ -64,7 +69,8 @@ def _where_it_holds(
 
 
 def _entry(key: CaseKey, case: CaseResult, cases: dict[CaseKey, CaseResult]) -> KnownFailure:
-    devices = {other.device for other in cases if other.requirement == key.requirement}
+    devices: set[Device] = {other.device for other in cases if other.requirement == key.requirement}
+    devices.add("cpu")
     twins = (cases.get(key._replace(device=device)) for device in devices)
     is_everywhere = all(twin and twin.outcome.broke for twin in twins)
     return KnownFailure(
@@ -81,30 +87,10 @@ def _gist(case: CaseResult) -> str:
     return line if len(line) <= _LONGEST_REASON else line[: _LONGEST_REASON - 3] + "..."
 
 
-def _remove(document: Any, name: str, table: Any) -> None:
-    tables = _tables(document, name)
-    if len(tables) == 1:
-        del document[name]
-    else:
-        del document[name][next(n for n, each in enumerate(tables) if each is table)]
-
-
-def _add(document: Any, entry: KnownFailure) -> None:
-    table = tomlkit.table()
-    table.update(dict(_fields(entry)))
-    names = (key for key in document if key != "format")
-    name = next((key for key in names if find_requirement(key).id == entry.requirement), None)
-    if name is None:
-        document[entry.requirement] = table
-    elif isinstance(document[name], list):
-        document[name].append(table)
-    else:
-        several = tomlkit.aot()
-        several.extend([document[name], table])
-        document[name] = several
-
-
-def _fields(entry: KnownFailure) -> Iterator[tuple[str, str]]:
-    for key in ("case", "device", "reason"):
-        if value := getattr(entry, key):
-            yield key, value
+def _insert(pieces: list[Piece], new: Block) -> None:
+    """After the other entries of its requirement, and under their spelling of the ID."""
+    for position, piece in reversed(list(enumerate(pieces, 1))):
+        if isinstance(piece, Block) and piece.entry.requirement == new.name:
+            pieces[position:position] = ["\n", replace(new, name=piece.name)]
+            return
+    pieces += ["\n", new]

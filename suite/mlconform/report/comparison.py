@@ -1,6 +1,5 @@
 """Several reports side by side, and what changed between two of one target."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -66,11 +65,8 @@ def compare(reports: Sequence[Report], names: Sequence[str]) -> Comparison:
     labels = _labels(reports, names)
     changes = [
         change
-        for target in dict.fromkeys(report.target for report in reports)
-        for (old, _), (new, label) in itertools.pairwise(
-            pair for pair in zip(reports, labels, strict=True) if pair[0].target == target
-        )
-        for change in _changes(old, new, label)
+        for n, (new, label) in enumerate(zip(reports, labels, strict=True))
+        for change in _changes([old for old in reports[:n] if old.target == new.target], new, label)
     ]
     return Comparison(labels, list(_verdicts(reports)), list(_rows(reports)), changes)
 
@@ -106,16 +102,28 @@ def _rows(reports: Sequence[Report]) -> Iterator[Row]:
         yield Row(component, title, statement_of(requirement), cells)
 
 
-def _changes(old: Report, new: Report, label: str) -> Iterator[Change]:
-    earlier = {(result.requirement, result.device): result for result in old.results}
+def _changes(olds: Sequence[Report], new: Report, label: str) -> Iterator[Change]:
     for result in new.results:
-        if not (before := earlier.get((result.requirement, result.device))):
-            continue
+        key = result.requirement, result.device
+        earlier = [r for old in olds for r in old.results if (r.requirement, r.device) == key]
         kinds: dict[str, list[str]] = {}
-        for name in dict.fromkeys(case.name for case in (*before.cases, *result.cases)):
-            if kind := _kind(_outcome(before, name), _outcome(result, name)):
+        for name in dict.fromkeys(case.name for r in (*earlier, result) for case in r.cases):
+            if kind := _kind(_last_answer(earlier, name), _outcome(result, name)):
                 kinds.setdefault(kind, []).append(name)
         yield from (Change(label, kind, result, names) for kind, names in kinds.items())
+
+
+def _last_answer(results: Sequence[Result], name: str) -> Outcome | None:
+    """A run without an answer must not hide a change between the runs around it."""
+    # Where only some parts broke, the case did not break as a whole.
+    outcomes = [Outcome.PASSED if _has_parts(r, name) else _outcome(r, name) for r in results]
+    seen = list(filter(None, outcomes))
+    answers = [each for each in seen if each not in (Outcome.NOT_RUN, Outcome.ERROR)]
+    return next(reversed(answers or seen), None)
+
+
+def _has_parts(result: Result, whole: str) -> bool:
+    return any(case.name.startswith(whole + PART_OF) for case in result.cases)
 
 
 def _outcome(result: Result, name: str) -> Outcome | None:
@@ -124,8 +132,7 @@ def _outcome(result: Result, name: str) -> Outcome | None:
     whole, _, part = name.partition(PART_OF)
     if name in outcomes or not part:
         return outcomes.get(name)
-    has_parts = any(other.startswith(whole + PART_OF) for other in outcomes)
-    return Outcome.PASSED if has_parts else outcomes.get(whole)
+    return Outcome.PASSED if _has_parts(result, whole) else outcomes.get(whole)
 
 
 def _kind(before: Outcome | None, after: Outcome | None) -> str | None:

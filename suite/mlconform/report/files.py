@@ -1,17 +1,27 @@
 """Write a report so that an earlier one survives a failure."""
 
+import contextlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 from mlconform.errors import UsageError
 
+# A shell's glob, or a forgotten argument, makes such a file the output by mistake.
+_INPUT_SUFFIXES = (".json", ".py", ".toml")
 
-def writable(name: str, taken: Iterable[tuple[str | Path, str]] = ()) -> Path:
+
+def typed_path(name: str | Path) -> Path:
+    """Unlike pathlib, this does not raise at an unknown user's ~ or at a loop of links."""
+    return Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111
+
+
+def writable(name: str, taken: Iterable[tuple[str | Path, str]] = (), suffix: str = "") -> Path:
     """Find out now, not after the work. `taken` has other files in play, and what each is."""
-    path = Path(name).expanduser().resolve()
-    clashes = (what for other, what in taken if Path(other).expanduser().resolve() == path)
+    path = typed_path(name)
+    clashes = (what for other, what in taken if typed_path(other) == path)
     problem = None
     try:
         if path.is_dir() or name.endswith("/"):
@@ -20,6 +30,8 @@ def writable(name: str, taken: Iterable[tuple[str | Path, str]] = ()) -> Path:
             problem = f"it is {clash}"
         elif path.exists() and not path.is_file():
             problem = "it is not an ordinary file"
+        elif path.exists() and path.suffix in _INPUT_SUFFIXES and path.suffix != suffix:
+            problem = f"it would replace a {path.suffix} file"
         elif not path.parent.is_dir():
             problem = f"there is no folder {path.parent}"
         else:
@@ -35,6 +47,8 @@ def replace_file(path: Path, text: str) -> None:
     partial = path.with_name(f".mlconform-{os.getpid()}.partial")
     try:
         partial.write_bytes(text.encode(errors="backslashreplace"))
+        with contextlib.suppress(OSError):
+            shutil.copymode(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mlconform.errors import UsageError
+from mlconform.report.files import typed_path
 from mlconform.report.model import Report
 
 FORMAT = 1
@@ -23,7 +24,7 @@ def as_json(report: Report) -> str:
 
 def read_json(name: str) -> Report:
     try:
-        document = json.loads(Path(name).expanduser().read_bytes())
+        document = json.loads(typed_path(name).read_bytes())
         version = document.get("format") if isinstance(document, dict) else None
         if type(version) is int and version > FORMAT:
             problem = f"It has format {version}, and this mlconform reads {FORMAT}. Upgrade."

@@ -21,7 +21,7 @@ from mlconform.report.model import (
     Verdict,
     need_names,
 )
-from mlconform.report.plan import Plan, PlannedCase
+from mlconform.report.plan import Plan, PlannedCase, Profile
 from mlconform.spec import Level, Requirement, find_requirement, specs
 
 
@@ -69,7 +69,7 @@ def judge(
             _result(group, rerun(group[0].planned.key)) for _, group in sorted(groups.items())
         ),
         verdicts=tuple(
-            _verdict(component, device, profile.capabilities, cases)
+            _verdict(component, device, profile, cases)
             for component, profile in plan.profiles.items()
             for device in profile.devices
         ),
@@ -121,9 +121,7 @@ def _result(group: Sequence[_Case], rerun: str) -> Result:
     )
 
 
-def _verdict(
-    component: str, device: Device, capabilities: tuple[str, ...], cases: Sequence[_Case]
-) -> Verdict:
+def _verdict(component: str, device: Device, profile: Profile, cases: Sequence[_Case]) -> Verdict:
     counted = [
         case
         for case in cases
@@ -144,8 +142,9 @@ def _verdict(
         device,
         conformance,
         spec.version,
-        capabilities,
+        profile.capabilities,
         not_applicable=len(spec.requirements) - len(applied),
+        packages=tuple(profile.packages),
     )
 
 

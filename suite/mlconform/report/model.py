@@ -59,6 +59,8 @@ class Verdict:
     spec_version: int
     capabilities: tuple[str, ...]
     not_applicable: int
+    packages: tuple[str, ...] = ()
+    """Those of the environment that this component's adapter names. The first is the framework."""
 
 
 @dataclass(frozen=True)
