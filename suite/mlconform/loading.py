@@ -1,5 +1,6 @@
 """From the name of a target to its adapters."""
 
+import difflib
 import functools
 import importlib
 import importlib.metadata
@@ -170,4 +171,22 @@ def _check_declarations(adapter: Adapter) -> None:
         for name in declared:
             if name not in choices:
                 raise ProtocolError(unknown(kind, name, choices))
+    _refuse_misspellings(adapter)
     require_methods(adapter, adapter.capabilities)
+
+
+def _refuse_misspellings(adapter: Adapter) -> None:
+    """The default would stay in force, and the framework be blamed for differing from it."""
+    classes = type(adapter).__mro__
+    ours = {name for kind in classes if _is_base(kind) for name in vars(kind)}
+    theirs = {name for kind in classes if not _is_base(kind) for name in vars(kind)}
+    left = sorted(ours - theirs - vars(adapter).keys())
+    for name in sorted(theirs - ours):
+        # A slip of one letter in `conventions` is that near, and `device` to `devices` is not.
+        near = difflib.get_close_matches(name, left, n=1, cutoff=0.93)
+        if near and not name.startswith("_"):
+            raise ProtocolError(f"It defines `{name}`. Did you mean `{near[0]}`? Rename it.")
+
+
+def _is_base(kind: type) -> bool:
+    return kind.__module__.startswith(("mlconform.adapter", "mlconform.contracts."))

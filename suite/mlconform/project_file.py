@@ -65,7 +65,8 @@ def _typed(key: str, value: object, option: Mapping[str, Any], folder: Path) -> 
     if option.get("metavar") == "SECONDS":
         return str(value)
     if not isinstance(value, str) or not value:
-        raise UsageError(f"`{key}` is {value!r}. Make it one quoted string.")
+        hint = " For several adapters, name a list of them." if key == "target" else ""
+        raise UsageError(f"`{key}` is {value!r}. Make it one quoted string.{hint}")
     if option.get("metavar") == "FILE" or value.rpartition(":")[0].endswith(".py"):
         return os.path.relpath(folder / os.path.expanduser(value))  # noqa: PTH111
     return value

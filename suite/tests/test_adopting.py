@@ -5,6 +5,14 @@ import pytest
 from mlconform.spec import specs
 
 ADAPTER = "from test_known_failures import Broken as Mine"
+RAISES = """
+from toys.sound import Full, ToyAverage
+
+class Mine(Full):
+    class average_class(ToyAverage):
+        def save(self, folder):
+            raise OSError("first\\nsecond")
+"""
 TABLE = """
 [tool.mlconform]
 target = "tests/adapter.py:Mine"
@@ -127,3 +135,20 @@ def test_a_pyproject_that_is_no_toml_is_named(project):
     project.write("pyproject.toml", "[tool.mlconform]\nstrict = \n")
 
     assert "pyproject.toml: The file cannot be read" in project.run().stderr
+
+
+def test_a_misspelt_declaration_is_refused(project):
+    adapter = "class Mine(EmaAdapter):\n convention = 1\n model = average = lambda s, a, b: 0"
+    project.write("mine.py", f"from mlconform.contracts.ema import EmaAdapter\n{adapter}")
+
+    assert "Did you mean `conventions`?" in project.run("mine.py:Mine").stderr
+
+
+def test_an_exception_is_its_own_likely_cause(project):
+    project.write("mine.py", RAISES)
+
+    run = project.run("mine.py:Mine", "--requirement=EMA-22", "--json=r.json")
+
+    assert "OSError: first" in run.stdout
+    assert "Likely cause" not in run.stdout
+    assert 'To be explained: OSError: first"' in project.mlconform("baseline", "r.json").stdout

@@ -129,3 +129,40 @@ def test_a_false_declaration_is_an_error(check, attributes, message):
 
     assert run.status == 2
     assert message in str(run.report)
+
+
+SHARED_POOL = """
+import functools, multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from mlconform.contracts.collector import *
+
+pool = functools.cache(lambda: ProcessPoolExecutor(2, multiprocessing.get_context("spawn")))
+
+class Borrows(Collector):
+    def __init__(self, job, corpus, config):
+        self.job, self.map = job, map if config.workers == 1 else pool().map
+        self.items = [corpus.path(name).read_bytes() for name in corpus.names]
+    def collect(self, policy):
+        return list(self.map(self.job, self.items, [policy] * len(self.items)))
+    def read(self, results):
+        return Round([Trajectory(e.actions, e.observations) for r in results for e in r.values()])
+    def close(self):
+        pass
+
+class Shares(CollectorAdapter):
+    capabilities = ("processes",)
+    conventions = Conventions(inline_when_alone=True)
+    def open(self, job, corpus, config):
+        return Borrows(job, corpus, config)
+"""
+
+
+def test_a_pool_that_outlives_close_breaks_only_that_requirement(project):
+    """As joblib's does, which also runs a lone worker's jobs in the caller."""
+    project.write("shared.py", SHARED_POOL)
+    chosen = "COL-02 or COL-38 or COL-16 or COL-18-last"
+
+    run = project.pytest_contracts("shared.py:Shares", "-k", chosen)
+
+    assert run.having("passed") == {"COL-02", "COL-16", "COL-38"}, run.stdout
+    assert {"unsupported", "not_run"} == {case["outcome"] for case in run.result("COL-18")["cases"]}

@@ -19,6 +19,16 @@ def restart_clock() -> None:
         listener()
 
 
+on_spoiled: list[Callable[[], None]] = []
+"""Told when the suite has disturbed state of the target's that outlives a check."""
+
+
+def spoil_process() -> None:
+    """Have the next check run in a fresh process."""
+    for listener in on_spoiled:
+        listener()
+
+
 def call(
     function: Callable[_Arguments, _Value], *args: _Arguments.args, **kwargs: _Arguments.kwargs
 ) -> _Value:

@@ -83,7 +83,9 @@ def _entry(key: CaseKey, case: CaseResult, cases: dict[CaseKey, CaseResult]) -> 
 
 def _gist(case: CaseResult) -> str:
     lines = printable(case.message).strip().splitlines() or [case.outcome]
-    line = lines[-1] if lines[0].endswith("raised:") else lines[0]
+    # The frames of a traceback are indented, and the exception follows them.
+    unindented = (each for each in lines[1:] if not each.startswith(" "))
+    line = next(unindented, lines[0]) if lines[0].endswith("raised:") else lines[0]
     return line if len(line) <= _LONGEST_REASON else line[: _LONGEST_REASON - 3] + "..."
 
 

@@ -35,6 +35,11 @@ class CaseResult:
     def is_trouble(self) -> bool:
         return self.outcome.broke or self.outcome is Outcome.ERROR
 
+    @property
+    def is_wrong_result(self) -> bool:
+        """A requirement's likely causes are about these. An exception names its own."""
+        return self.outcome is Outcome.FAILED and "() raised:\n" not in self.message
+
 
 @dataclass(frozen=True)
 class Result:

@@ -39,7 +39,7 @@ def describe_failure(
         f"[{', '.join(names)}] {message}" if name_cases else message
         for message, names in names_by_message.items()
     ]
-    if any(case.outcome is Outcome.FAILED for case in cases):
+    if any(case.is_wrong_result for case in cases):
         body += [f"Likely cause: {cause}" for cause in requirement.causes]
     body.append(f"Rerun: {rerun}")
     heading = f"{requirement.id} {requirement.level}  {requirement.statement}"

@@ -185,11 +185,6 @@ class Debiased(Full):
     conventions = varied(start=None, debiased=True, float_buffers="copied")
 
     class average_class(ToyAverage):  # noqa: N801
-        def __init__(self, adapter, model, schedule):
-            if schedule.decay == 1:
-                raise ValueError("nothing would ever be collected")
-            super().__init__(adapter, model, schedule)
-
         def blend(self, average, live, decay):
             return self.schedule.decay * average + (1 - self.schedule.decay) * live
 

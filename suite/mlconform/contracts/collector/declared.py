@@ -17,7 +17,7 @@ _PREREQUISITES = {
 
 def check_declarations(adapter: CollectorAdapter) -> None:
     require_prerequisites(adapter.capabilities, _PREREQUISITES)
-    require_conventions(adapter.conventions, Conventions, {})
+    require_conventions(adapter.conventions, Conventions, {"inline_when_alone": (False, True)})
     grace = adapter.conventions.grace
     if not isinstance(grace, int | float) or not 0 <= grace <= _LONGEST_GRACE:
         raise ProtocolError(

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import os
 import pickle
 import tempfile
 import threading
@@ -13,8 +14,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from mlconform.adapter import require_methods
-from mlconform.checking.boundary import arrange, call, refuses, restart_clock
-from mlconform.checking.signals import Raised, Violation
+from mlconform.checking.boundary import arrange, call, refuses, restart_clock, spoil_process
+from mlconform.checking.signals import NotApplicable, Raised, Violation
 from mlconform.checking.waiting import in_thread, wait_until
 from mlconform.contracts.collector import delivery
 from mlconform.contracts.collector.acts import Await
@@ -104,6 +105,11 @@ class Collectors:
     def if_capable(self, capability: str, value: float) -> float | None:
         return value if self.has(capability) else None
 
+    def require_apart(self, workers: int) -> None:
+        """For a check that kills a worker, or has the target interrupt one."""
+        if workers == 1 and self.adapter.conventions.inline_when_alone:
+            raise NotApplicable("With one worker, its jobs run in the caller.")
+
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.root))
 
@@ -114,6 +120,8 @@ class Collectors:
         corpus = Corpus(write_corpus(self.folder(), modules), tuple(items))
         settings = {"workers": 2, "round_size": len(items)} | settings
         config = Config(**settings)
+        if config.deadline or config.job_timeout:
+            self.require_apart(config.workers)
         with while_workers_import():
             collector = call(self.adapter.open, job, corpus, config)
         if not isinstance(collector, Collector):
@@ -216,5 +224,8 @@ class Opened:
             self._is_closed = True
             wait([in_thread(self.collector.close)], self._harness.overdue)
             restart_clock()
-        for worker in self.workers() if self._harness.has("processes") else ():
-            worker.kill()
+        for worker in living(self.workers()) if self._harness.has("processes") else ():
+            if worker.id != os.getpid():
+                worker.kill()
+                # The framework may keep its workers for the next collector.
+                spoil_process()

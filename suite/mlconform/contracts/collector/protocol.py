@@ -121,6 +121,8 @@ class Conventions:
 
     grace: float = 0.5
     """The seconds that it may take to act on a deadline, a threshold or a timeout."""
+    inline_when_alone: bool = False
+    """Asked for one worker, it runs the jobs in the caller's own thread."""
 
 
 class Collector(Part):

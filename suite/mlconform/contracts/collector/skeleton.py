@@ -7,7 +7,15 @@ you declare turns on more checks, and the run then names the methods that it nee
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from mlconform.contracts.collector import Collector, CollectorAdapter, Config, Corpus, Job, Round
+from mlconform.contracts.collector import (
+    Collector,
+    CollectorAdapter,
+    Config,
+    Corpus,
+    Job,
+    Round,
+    Trajectory,
+)
 
 
 class MyCollector(Collector):
@@ -19,7 +27,10 @@ class MyCollector(Collector):
         raise NotImplementedError("Run job(item, policy=policy) per item. Return your own result.")
 
     def read(self, collected: Any) -> Round:
-        raise NotImplementedError("Translate that result into a Round of Trajectory.")
+        return Round([self._trajectory(each) for each in collected])
+
+    def _trajectory(self, yours: Any) -> Trajectory:
+        raise NotImplementedError("Translate one episode of that result: actions, observations.")
 
     def close(self) -> None:
         raise NotImplementedError("End the workers in your framework's way.")

@@ -83,6 +83,7 @@ def test_signals_a_round_without_success(collectors: Collectors) -> None:
 
 
 def kill_a_worker(collectors: Collectors, items: int, *, is_busy: bool, workers: int = 2) -> Opened:
+    collectors.require_apart(workers)
     opened = collectors.open(
         items, workers=workers, deadline=collectors.if_capable("deadline", collectors.overdue)
     )

@@ -62,6 +62,8 @@ def test_follows_the_recurrence_for_long(ema: Ema, device: Device) -> None:
 
 @requirement("EMA-01", case("decay-0", decay=0.0), case("decay-1", decay=1.0))
 def test_follows_or_refuses_an_extreme_decay(ema: Ema, device: Device, decay: float) -> None:
+    if decay == 1 and ema.conventions.debiased:
+        raise NotApplicable("At a decay of 1 a debiased average is 0 / 0.")
     model = ema.model(layer(), device)
     try:
         subject = ema.attach(model, Schedule(decay))

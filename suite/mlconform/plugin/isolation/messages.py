@@ -1,7 +1,8 @@
 """What the supervisor and its runner send each other.
 
 The runner answers `Start` with the profiles or a `UsageError`, `Smoke` and a `PlannedCase` with
-a `Finding`, and `STOP` with `STOP`. Before any answer it may send `ALIVE`.
+a `Finding`, and `STOP` with `STOP`. Before any answer it may send `ALIVE`, or `SPOILED` to be
+replaced after that answer.
 """
 
 import signal
@@ -13,6 +14,7 @@ from mlconform.adapter import Device
 from mlconform.settings import Settings
 
 ALIVE = "alive"
+SPOILED = "spoiled"
 STOP = "stop"
 DUMP_STACK = signal.SIGUSR2
 

@@ -18,6 +18,7 @@ from mlconform.plugin.isolation.messages import (
     ALIVE,
     ALIVE_INTERVAL,
     DUMP_STACK,
+    SPOILED,
     STOP,
     Smoke,
     Start,
@@ -59,6 +60,7 @@ class _Server:
         session.config.stash[ADAPTERS] = target.adapters
         self._send(target.profiles)
         boundary.on_answer.append(self._restart_clock)
+        boundary.on_spoiled.append(lambda: self._send(SPOILED))
         items = {cases.key_of(item): item for item in session.items}
         while (request := self._connection.recv()) != STOP:
             if isinstance(request, Smoke):

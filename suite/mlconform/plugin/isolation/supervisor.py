@@ -23,6 +23,7 @@ from mlconform.plugin.isolation.messages import (
     ALIVE,
     ALIVE_INTERVAL,
     DUMP_STACK,
+    SPOILED,
     STOP,
     Smoke,
     Start,
@@ -51,6 +52,7 @@ class _Runner:
     def __init__(self, tag: str, folder: Path) -> None:
         self._tag = tag
         self.busy = False
+        self.is_spoiled = False
         self.stack_file = folder / "stack"
         self._output_file = folder / "output"
         self._output_taken = 0
@@ -73,8 +75,8 @@ class _Runner:
         # A runner that has died shows as such below.
         with contextlib.suppress(OSError):
             self._connection.send(request)
-        while (answer := self._receive(seconds)) == ALIVE:
-            pass
+        while (answer := self._receive(seconds)) in (ALIVE, SPOILED):
+            self.is_spoiled |= answer == SPOILED
         self.busy = False
         return answer
 
@@ -185,10 +187,12 @@ class Supervisor:
         except UsageError as error:
             return Finding(Outcome.ERROR, str(error)), ""
         try:
-            return runner.ask(request, self._settings.timeout), runner.take_output()
+            finding = runner.ask(request, self._settings.timeout)
         except _Lost as lost:
+            finding, runner.is_spoiled = lost.finding, True
+        if runner.is_spoiled:
             self._discard_runner()
-            return lost.finding, runner.take_output()
+        return finding, runner.take_output()
 
     def close(self) -> None:
         try:
