@@ -98,8 +98,11 @@ def test_the_downstream_job(repository, tmp_path):
     baseline = re.findall(r"^   (mlconform .*)", text_of("docs/ci.md"), re.MULTILINE)
     setting = re.search(r"`(known-failures = .*?)`", text_of("docs/ci.md"))[1]
 
-    for command in (install, *baseline, f"printf '\\n{setting}' >> pyproject.toml", check):
+    first_run, record = baseline
+    adopt = f"printf '\\n{setting}' >> pyproject.toml"
+
+    for command in (install, f"{first_run} || [ $? = 1 ]", record, adopt, check):
         run("bash", "-ec", command, folder=project, **variables)
 
-    assert "conformant" in (tmp_path / "summary").read_text()
+    assert "PIPE-08" in (tmp_path / "summary").read_text()
     assert "PIPE-01" in (project / "report.html").read_text()

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from mlconform.checking.waiting import wait_until
 from mlconform.contracts.collector.job import Work
-from mlconform.contracts.collector.log import living
+from mlconform.contracts.collector.log import Log, living
 from mlconform.contracts.collector.protocol import Stat
 
 COMPLAINT = "the planted error 7f3a"
@@ -57,6 +57,16 @@ def hold(work: Work) -> None:
     work.note("held")
     log = work.plan.log
     wait_until(lambda: log.gate.exists() or not log.folder.exists(), math.inf)
+
+
+@dataclass(frozen=True)
+class Release:
+    """Let an earlier round's held jobs go."""
+
+    log: Log
+
+    def __call__(self, work: Work) -> None:
+        self.log.release()
 
 
 @dataclass(frozen=True)

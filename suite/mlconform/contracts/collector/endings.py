@@ -22,11 +22,11 @@ def open_for(collectors: Collectors, ending: Ending, workers: int = 2) -> Opened
 
 
 def cut_short(collectors: Collectors, opened: Opened, ending: Ending, stuck: Script) -> Collected:
-    """Two jobs end, the second once a third has started, and the others follow `stuck`.
+    """Two jobs end, the second once the other workers are held, and the others follow `stuck`.
 
     A framework that keeps its jobs in one queue per worker may start no third. It is given a pause.
     """
-    second: Script = [Await("held", 1, collectors.pause)]
+    second: Script = [Await("held", min(opened.config.workers - 1, ITEMS - 2), collectors.pause)]
     if ending == "failure":
         collected = opened.attempt(
             [], [*second, Raise()], rest=stuck, release_after=2 * collectors.pause

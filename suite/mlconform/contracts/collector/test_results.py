@@ -9,7 +9,7 @@ from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import NotApplicable, Violation, require
 from mlconform.checking.waiting import wait_until
 from mlconform.contracts.collector import acts
-from mlconform.contracts.collector.acts import Await, Cost, Draw, Shell, Sleep, Vary, hold
+from mlconform.contracts.collector.acts import Await, Cost, Draw, Release, Shell, Sleep, Vary, hold
 from mlconform.contracts.collector.delivery import Collected, listed
 from mlconform.contracts.collector.endings import Ending, cut_short, open_for
 from mlconform.contracts.collector.harness import Collectors, numbered, releasing
@@ -120,8 +120,9 @@ def test_drops_late_work(collectors: Collectors, ending: Ending, overlaps: bool)
     if overlaps:
         # The late answers come after most fresh ones, which so cannot overwrite them.
         quick: list[Script] = [[]] * (1 if ending == "quorum" else 3)
-        with releasing(first.log, 0.3):
-            assert_fresh(opened.attempt(*quick, rest=[Sleep(0.8)]), why)
+        # By the clock only where the fresh jobs wait for the late ones.
+        with releasing(first.log, collectors.soon / 2):
+            assert_fresh(opened.attempt(*quick, rest=[Release(first.log), Sleep(0.5)]), why)
     let_late_jobs_end(collectors, first.log)
     assert_fresh(opened.attempt(rest=[Sleep(0.1)]), why)
     assert_fresh(later := opened.until(lambda collected: collected.items or collected.error), why)
