@@ -7,6 +7,7 @@ import pytest
 
 from mlconform_reference import trainer
 from mlconform_reference.trainer import ConfigError, DataError, NonFiniteError
+from mlconform_reference.trainer.cli import main
 from trainer_runs import tf
 
 
@@ -88,3 +89,24 @@ def test_a_setting_without_a_default_is_named():
 
     with pytest.raises(ConfigError, match="Needy needs a valid default for width"):
         trainer.load_config(Needy)
+
+
+OWN_FILE = """
+from mlconform_reference import trainer
+from test_trainer_own_tasks import Line
+
+class Own(trainer.Experiment):
+    def build_task(self):
+        return Line()
+"""
+
+
+@pytest.mark.parametrize("name", ["own_experiment.py", "not-a-module.py"])
+def test_an_experiment_from_a_file(tmp_path, capsys, name):
+    (tmp_path / name).write_text(OWN_FILE)
+    flags = ["--mode=train", f"--model_dir={tmp_path}/m", "--params_override=trainer.train_steps=1"]
+
+    assert main([f"--experiment={tmp_path / name}:Own", *flags]) == 0
+    assert (tmp_path / "m/ckpt-1.npz").exists()
+    assert main([f"--experiment={tmp_path / name}:Other", *flags]) == 2
+    assert "no attribute 'Other'" in capsys.readouterr().err

@@ -1,6 +1,5 @@
 """The model and the examples that a config names."""
 
-import importlib
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 from torch import nn
 
 from mlconform_reference._config.layers import SettingsError
+from mlconform_reference._named import FORMS, is_named, load_named
 from mlconform_reference.ema import CheckpointError, load_weights
 from mlconform_reference.ema.model_tensors import describe_mismatch, shapes, unwrapped
 from mlconform_reference.exporter.config import Input, Model
@@ -17,13 +17,12 @@ _SUFFIXES = (".bmp", ".jpeg", ".jpg", ".npz", ".png", ".tif", ".tiff", ".webp")
 
 
 def build_model(config: Model) -> nn.Module:
-    module, _, name = config.BUILDER.partition(":")
-    if not module or not name:
-        raise SettingsError(f"MODEL.BUILDER is {config.BUILDER!r}. Give module:function.")
+    if not is_named(config.BUILDER):
+        raise SettingsError(f"MODEL.BUILDER is {config.BUILDER!r}. Give {FORMS}.")
     if config.WEIGHTS == "ema" and not config.CHECKPOINT:
         raise SettingsError("MODEL.WEIGHTS is 'ema', which needs MODEL.CHECKPOINT.")
     try:
-        model: nn.Module = getattr(importlib.import_module(module), name)(**config.ARGUMENTS)
+        model: nn.Module = load_named(config.BUILDER)(**config.ARGUMENTS)
     except Exception as error:
         raise SettingsError(f"MODEL.BUILDER {config.BUILDER} failed: {error!r}") from error
     if not isinstance(model, nn.Module):

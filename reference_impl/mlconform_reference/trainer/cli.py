@@ -1,7 +1,6 @@
 """The command line, with the Model Garden's flags."""
 
 import argparse
-import importlib
 import json
 import signal
 import sys
@@ -10,6 +9,7 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
+from mlconform_reference._named import FORMS, is_named, load_named
 from mlconform_reference.trainer.config_files import load_config
 from mlconform_reference.trainer.driver import MODES, run_experiment
 from mlconform_reference.trainer.errors import ConfigError, TrainerError
@@ -110,15 +110,14 @@ def _parser() -> argparse.ArgumentParser:
 def _experiment(name: str) -> type[Experiment]:
     if name in _EXPERIMENTS:
         return _EXPERIMENTS[name]
-    module, _, attribute = name.partition(":")
-    if not module or not attribute:
+    if not is_named(name):
         raise ConfigError(
             f"Unknown experiment {name!r}. Choose from {', '.join(_EXPERIMENTS)}, or name your "
-            "own as module:Class."
+            f"own as {FORMS}."
         )
     try:
-        found = getattr(importlib.import_module(module), attribute, None)
-    except ModuleNotFoundError as error:
+        found = load_named(name)
+    except (AttributeError, ImportError, OSError) as error:
         raise ConfigError(f"Cannot import the experiment {name!r}: {error}.") from None
     if not (isinstance(found, type) and issubclass(found, Experiment)):
         raise ConfigError(f"{name!r} is not a subclass of Experiment.")

@@ -5,7 +5,6 @@ import itertools
 import math
 import os
 import pickle
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,6 +14,7 @@ from typing import Any, Self
 
 from mlconform.adapter import require_methods
 from mlconform.checking.boundary import arrange, call, refuses, restart_clock, spoil_process
+from mlconform.checking.harness import Harness
 from mlconform.checking.signals import NotApplicable, Raised, Violation
 from mlconform.checking.waiting import in_thread, wait_until
 from mlconform.contracts.collector import delivery
@@ -72,13 +72,13 @@ def releasing(log: Log, seconds: float | None) -> Iterator[None]:
         timer.join()
 
 
-class Collectors:
+class Collectors(Harness[CollectorAdapter]):
     """Each check opens its own, so that no verdict depends on the checks before it."""
 
     def __init__(
         self, adapter: CollectorAdapter, time_limit: float, parent: Path | None = None
     ) -> None:
-        self.adapter = adapter
+        super().__init__(adapter, parent)
         self.time_limit = time_limit
         self.patience = time_limit / 8
         """Seconds for what takes milliseconds, where a faulty target makes the check sit it out."""
@@ -88,19 +88,7 @@ class Collectors:
         """Long enough for the target to act, if it is going to."""
         self.overdue = adapter.conventions.grace + self.patience
         """How late the target may be on a busy machine."""
-        self._cleanup = contextlib.ExitStack()
-        folder = tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True)
-        self.root = Path(self._cleanup.enter_context(folder))
         self.round_numbers = itertools.count(1)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
-
-    def has(self, capability: str) -> bool:
-        return capability in self.adapter.capabilities
 
     def if_capable(self, capability: str, value: float) -> float | None:
         return value if self.has(capability) else None
@@ -109,9 +97,6 @@ class Collectors:
         """For a check that kills a worker, or has the target interrupt one."""
         if workers == 1 and self.adapter.conventions.inline_when_alone:
             raise NotApplicable("With one worker, its jobs run in the caller.")
-
-    def folder(self) -> Path:
-        return Path(tempfile.mkdtemp(dir=self.root))
 
     def open(self, items: int | Items, **settings: Any) -> "Opened":
         items = numbered(items) if isinstance(items, int) else items
@@ -127,7 +112,7 @@ class Collectors:
         if not isinstance(collector, Collector):
             raise ProtocolError(f"open() returned {collector!r:.80}. Return a Collector.")
         opened = Opened(self, collector, corpus, config)
-        self._cleanup.callback(opened.discard)
+        self.callback(opened.discard)
         require_methods(collector, self.adapter.capabilities)
         return opened
 

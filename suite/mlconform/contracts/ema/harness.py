@@ -3,15 +3,14 @@
 import copy
 import dataclasses
 import functools
-import tempfile
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from mlconform.adapter import Device, device_names
 from mlconform.checking.boundary import arrange, call
 from mlconform.checking.compare import Arrays, is_close, received
+from mlconform.checking.harness import Harness
 from mlconform.contracts.ema.declared import Decays
 from mlconform.contracts.ema.live_model import LiveModel
 from mlconform.contracts.ema.loop_oracle import Simulated, simulate
@@ -24,10 +23,9 @@ from mlconform_fixtures.trajectories import Trajectory
 _RANDOM = Trajectory()
 
 
-class Ema(ExitStack):
+class Ema(Harness[EmaAdapter[Any]]):
     def __init__(self, adapter: EmaAdapter[Any]) -> None:
-        super().__init__()
-        self.adapter = adapter
+        super().__init__(adapter)
         self.conventions = adapter.conventions
 
     def model(
@@ -91,9 +89,6 @@ class Ema(ExitStack):
             else:
                 twin.update(converted(event))
         return twin
-
-    def folder(self) -> Path:
-        return Path(self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
 
     def saved(self, subject: Subject) -> Path:
         folder = self.folder()

@@ -3,7 +3,7 @@
 import gc
 import os
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 import torch.distributed
@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from mlconform.adapter import Device
 from mlconform.checking.compare import Array, Arrays
 from mlconform.contracts.ema.protocol import Average, EmaAdapter, Job, Model, Tensor, Wrapper
+from mlconform.torch_devices import devices_of, torch_device, why_no_gpu
 
 __all__ = [
     "MODEL_CAPABILITIES",
@@ -35,10 +36,6 @@ MODEL_CAPABILITIES = frozenset(
 _WRAPPER_ATTRIBUTES = ("module", "_orig_mod")
 
 
-def torch_device(device: Device) -> torch.device:
-    return torch.device({"cpu": "cpu", "gpu": "cuda", "tpu": "xla"}[device])
-
-
 def to_numpy(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
     return {
         name: (tensor.float() if tensor.dtype == torch.bfloat16 else tensor)
@@ -46,11 +43,6 @@ def to_numpy(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
         .copy()
         for name, tensor in tensors.items()
     }
-
-
-def devices_of(tensors: Iterable[torch.Tensor]) -> set[str]:
-    names = {"cuda": "gpu", "xla": "tpu"}
-    return {names.get(tensor.device.type, tensor.device.type) for tensor in tensors}
 
 
 def data_parallel(module: nn.Module, kind: type[nn.DataParallel] = nn.DataParallel) -> nn.Module:  # type: ignore[type-arg]
@@ -206,9 +198,7 @@ class TorchAdapter(EmaAdapter[TorchModel]):
     devices: Sequence[Device] = ("cpu", "gpu")
 
     def why_absent(self, device: Device) -> str | None:
-        if device == "gpu":
-            return None if torch.cuda.is_available() else "torch finds no CUDA device"
-        return super().why_absent(device)
+        return why_no_gpu() if device == "gpu" else super().why_absent(device)
 
     def model(self, tensors: Sequence[Tensor], device: Device) -> TorchModel:
         return TorchModel(tensors, device)

@@ -1,6 +1,5 @@
-import tempfile
+import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -13,11 +12,15 @@ from mlconform.contracts.exporter.protocol import ExporterAdapter
 @pytest.fixture(scope="session")
 def exporters() -> Iterator[Exporters]:
     """One per device for the whole process."""
-    with tempfile.TemporaryDirectory() as folder:
-        made: dict[Device, Exporter] = {}
-        yield lambda adapter, device: made.setdefault(
-            device, Exporter(adapter, device, Path(folder))
-        )
+    made: dict[Device, Exporter] = {}
+    with contextlib.ExitStack() as stack:
+
+        def exporter_on(adapter: ExporterAdapter[Any], device: Device) -> Exporter:
+            if device not in made:
+                made[device] = stack.enter_context(Exporter(adapter, device))
+            return made[device]
+
+        yield exporter_on
 
 
 @pytest.fixture

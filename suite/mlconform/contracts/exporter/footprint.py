@@ -28,7 +28,7 @@ class Footprint(NamedTuple):
 def footprint_of(exporter: Exporter, target: str) -> Footprint:
     def observe() -> Footprint:
         with Child(target, "exporter") as child:
-            child.start(_observe, exporter.device, exporter.new_folder())
+            child.start(_observe, exporter.device, exporter.folder())
             found: Footprint = child.result()
         return found
 

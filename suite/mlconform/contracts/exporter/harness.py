@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import tempfile
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any, TypeVar, cast
 from mlconform.adapter import Device, device_names
 from mlconform.checking.boundary import call
 from mlconform.checking.compare import Arrays, received
+from mlconform.checking.harness import Harness
 from mlconform.checking.signals import (
     NotApplicable,
     PartsFailed,
@@ -43,21 +43,16 @@ class Loaded:
         return received(call(predictor), "What a predictor returned")
 
 
-class Exporter:
-    def __init__(self, adapter: ExporterAdapter[Any], device: Device, folder: Path) -> None:
-        self.adapter = adapter
+class Exporter(Harness[ExporterAdapter[Any]]):
+    def __init__(
+        self, adapter: ExporterAdapter[Any], device: Device, parent: Path | None = None
+    ) -> None:
+        super().__init__(adapter, parent)
         self.device = device
         self.formats = tuple(adapter.formats)
         self.samples = Samples(adapter, device)
-        self._folder = folder
         self._served: dict[str, Loaded] = {}
         self._kept: dict[Hashable, Any] = {}
-
-    def has(self, capability: str) -> bool:
-        return capability in self.adapter.capabilities
-
-    def new_folder(self) -> Path:
-        return Path(tempfile.mkdtemp(dir=self._folder))
 
     def once(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
         """What `make` gave, or raised, the first time."""
@@ -101,7 +96,7 @@ class Exporter:
 
     def _request(self, formats: Sequence[Format] | None, options: dict[str, Any]) -> Request:
         names = [form.name for form in formats or self.formats]
-        return replace(Request(names, self.new_folder(), self.samples.example), **options)
+        return replace(Request(names, self.folder(), self.samples.example), **options)
 
     def standard(self) -> Export:
         """Of `make_model(0)` and the example, in all formats. A check leaves it as it was."""

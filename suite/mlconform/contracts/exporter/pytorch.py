@@ -9,15 +9,12 @@ from torch import nn
 from mlconform.adapter import Device
 from mlconform.checking.compare import Arrays
 from mlconform.contracts.exporter.protocol import ExporterAdapter
+from mlconform.torch_devices import devices_of, torch_device, why_no_gpu
 
 __all__ = ["MODEL_CAPABILITIES", "TorchAdapter", "torch_device"]
 
 MODEL_CAPABILITIES = frozenset({"framework_state", "snapshot"})
 """What can be read of any PyTorch model. Add `modes` if train mode changes its outputs."""
-
-
-def torch_device(device: Device) -> torch.device:
-    return torch.device({"cpu": "cpu", "gpu": "cuda", "tpu": "xla"}[device])
 
 
 class TorchAdapter(ExporterAdapter[nn.Module]):
@@ -27,16 +24,15 @@ class TorchAdapter(ExporterAdapter[nn.Module]):
     def why_absent(self, device: Device) -> str | None:
         if device != "gpu":
             return super().why_absent(device)
-        if not torch.cuda.is_available():
-            return "torch finds no CUDA device"
+        if reason := why_no_gpu():
+            return reason
         # The tolerances are those of float32. The variable reaches the checks' own processes too.
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
         return None
 
     def model_devices(self, model: nn.Module) -> Collection[str]:
-        kinds = {tensor.device.type for tensor in model.state_dict().values()}
-        return {{"cuda": "gpu", "xla": "tpu"}.get(kind, kind) for kind in kinds}
+        return devices_of(model.state_dict().values())
 
     def snapshot(self, model: nn.Module) -> Arrays:
         tensors = dict([*model.named_parameters(), *model.named_buffers()])

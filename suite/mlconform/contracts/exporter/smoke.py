@@ -1,7 +1,5 @@
 """The one call that must work before any check can mean something. It judges no value."""
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from mlconform.adapter import Device
@@ -15,8 +13,7 @@ from mlconform.errors import ProtocolError
 
 def smoke(adapter: ExporterAdapter[Any], device: Device) -> None:
     check_declarations(adapter)
-    with tempfile.TemporaryDirectory() as folder:
-        exporter = Exporter(adapter, device, Path(folder))
+    with Exporter(adapter, device) as exporter:
         samples, form = exporter.samples, exporter.formats[0]
         model, expected = samples.model(), samples.eager(samples.example)
         try:

@@ -33,13 +33,13 @@ _DISTINCT_VALUES = 12
 def test_works_after_a_move(exporter: Exporter, form: Format) -> None:
     standard, probe = exporter.standard(), exporter.samples.probe
     expected, path = exporter.served(form)(probe), standard.path(form)
-    moved = exporter.new_folder() / path.name
+    moved = exporter.folder() / path.name
     if path.is_dir():
         shutil.copytree(path, moved, symlinks=True)
     else:
         shutil.copy(path, moved, follow_symlinks=False)
 
-    with set_aside(standard.folder, exporter.new_folder()):
+    with set_aside(standard.folder, exporter.folder()):
         got = exporter.load(form, moved)(probe)
 
     exporter.matcher(form).assert_same(got=got, expected=expected, when="after a move")
@@ -65,7 +65,7 @@ def _answer_of_a_server(exporter: Exporter, form: Format) -> Arrays:
         "arguments": (form.name, exporter.standard().path(form), exporter.device_for(form)),
         "inputs": pickle.dumps(exporter.samples.probe),
     }
-    mailbox = exporter.new_folder() / "mailbox"
+    mailbox = exporter.folder() / "mailbox"
     mailbox.write_bytes(pickle.dumps(order))
     command = [sys.executable, "-P", server.__file__, str(mailbox)]
     # To a file, since a process that it leaves behind would hold a pipe open.
@@ -110,7 +110,7 @@ def test_refuses_a_damaged_artifact(exporter: Exporter, form: Format, damage: st
             when = (
                 f"without {file.name}" if kept is None else f"with {file.name} cut to {kept} bytes"
             )
-            with set_aside(file, exporter.new_folder()), contextlib.suppress(Raised):
+            with set_aside(file, exporter.folder()), contextlib.suppress(Raised):
                 if kept is not None:
                     file.write_bytes(content[:kept])
                 got = exporter.load(form, path)(probe)

@@ -126,7 +126,7 @@ def test_a_failed_export_leaves_nothing_loadable(exporter: Exporter, form: Forma
 @per_format()
 def test_a_failed_export_keeps_the_earlier_artifact(exporter: Exporter, form: Format) -> None:
     _require_no_export(exporter, form, _failed_alone(exporter, form))
-    standard, folder = exporter.standard(), exporter.new_folder()
+    standard, folder = exporter.standard(), exporter.folder()
     shutil.copytree(standard.folder, folder, symlinks=True, dirs_exist_ok=True)
     require(standard.path(form).is_relative_to(standard.folder), "the artifact is in the folder")
     path = folder / standard.path(form).relative_to(standard.folder)

@@ -165,7 +165,7 @@ def test_imports_nothing_that_the_manifest_names(
 ) -> None:
     document, file = _document(exporter, form), _file(exporter, form)
     exporter.served(form)
-    bait = exporter.new_folder() / f"bait_{uuid.uuid4().hex}.py"
+    bait = exporter.folder() / f"bait_{uuid.uuid4().hex}.py"
     bait.write_text("")
     monkeypatch.syspath_prepend(bait.parent)
 
@@ -173,7 +173,7 @@ def test_imports_nothing_that_the_manifest_names(
         if module := _module_named_by(text):
             baited = json.dumps(bait.stem + text.removeprefix(module))
             # The bait's submodules are absent, which is as good as a refusal.
-            with set_aside(file, exporter.new_folder()), contextlib.suppress(Raised, PackageAbsent):
+            with set_aside(file, exporter.folder()), contextlib.suppress(Raised, PackageAbsent):
                 file.write_text(json.dumps(document).replace(json.dumps(text), baited))
                 exporter.load(form, exporter.standard().path(form))(exporter.samples.probe)
             if sys.modules.pop(bait.stem, None):

@@ -148,7 +148,7 @@ def test_the_scenario(exporter: Exporter, device: Device) -> None:
     pair = [next(filter(style, float_formats(exporter))) for style in (_is_torchvision, _is_caffe2)]
     exporter.require_two_models(pair[0])
     scenes = [make_scene(4, (224, 224), seed=seed) for seed in range(5)]
-    dataset = arrange(write_coco, exporter.new_folder(), scenes).parent
+    dataset = arrange(write_coco, exporter.folder(), scenes).parent
 
     def export_configured(request: Request) -> Mapping[str, Path]:
         in_file, overrides = Settings(seed=1, dataset=dataset), Settings(seed=0)

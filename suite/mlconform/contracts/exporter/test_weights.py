@@ -24,7 +24,7 @@ def _from_checkpoint(
         exporter.samples.model(live),
         None if average is None else exporter.samples.model(average),
     )
-    checkpoint = arrange(exporter.adapter.save_checkpoint, *models, exporter.new_folder())
+    checkpoint = arrange(exporter.adapter.save_checkpoint, *models, exporter.folder())
 
     def export_checkpoint(request: Request) -> Mapping[str, Path]:
         return exporter.adapter.export_checkpoint(checkpoint, weights, request)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import tempfile
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Self, TypeVar
 
 from mlconform.adapter import Part, require_methods
 from mlconform.checking.boundary import call
+from mlconform.checking.harness import Harness
 from mlconform.checking.signals import Signal, Violation
 from mlconform.checking.waiting import in_thread
 from mlconform.contracts.pipeline import oracle
@@ -25,27 +25,13 @@ _Part = TypeVar("_Part", bound=Part)
 _MOST_ITEMS = 5000
 
 
-class Pipelines:
+class Pipelines(Harness[PipelineAdapter]):
     def __init__(self, adapter: PipelineAdapter, time_limit: float) -> None:
-        self.adapter = adapter
+        super().__init__(adapter)
         self.conventions = adapter.conventions
         self.time_limit = time_limit
         self.patience = max(math.ceil(time_limit / 20), 1)
         """Seconds for what takes milliseconds, where a faulty target makes the check sit it out."""
-        self._cleanup = contextlib.ExitStack()
-        self._folder = self._cleanup.enter_context(tempfile.TemporaryDirectory())
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
-
-    def has(self, capability: str) -> bool:
-        return capability in self.adapter.capabilities
-
-    def folder(self) -> Path:
-        return Path(tempfile.mkdtemp(dir=self._folder))
 
     def empty_file(self) -> Path:
         path = self.folder() / "file"
@@ -58,7 +44,7 @@ class Pipelines:
         timeout = timeout or math.ceil(self.time_limit / 2)
         recipe = Recipe(source=source, stages=stages, seed=seed, timeout=timeout)
         built = Built(self, recipe, self.checked(call(self.adapter.build, recipe), Pipeline))
-        self._cleanup.callback(built.close)
+        self.callback(built.close)
         return built
 
     def epoch(self, source: Table | Stream, *stages: Stage, seed: int = 1) -> list[Item]:

@@ -1,14 +1,14 @@
 """An adapter as the checks see it."""
 
 import copy
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from mlconform.adapter import Device
 from mlconform.checking.boundary import call
 from mlconform.checking.compare import Arrays, assert_close, is_close
+from mlconform.checking.harness import Harness
 from mlconform.checking.signals import NotOnTheDevice, require, require_placement
 from mlconform.contracts.trainer import answers, oracle
 from mlconform.contracts.trainer.job import Job
@@ -32,26 +32,13 @@ from mlconform.plugin.isolation.child import Child
 _Placed = TypeVar("_Placed", Trained, Evaluated, Classified)
 
 
-class Trainer:
+class Trainer(Harness[TrainerAdapter]):
     """Each call gets a copy of its job, since a framework may train the arrays in place."""
 
     def __init__(self, adapter: TrainerAdapter) -> None:
-        self.adapter = adapter
+        super().__init__(adapter)
         self.conventions = adapter.conventions
         self.requires_placement = True
-        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._scratch.cleanup()
-
-    def has(self, capability: str) -> bool:
-        return capability in self.adapter.capabilities
-
-    def folder(self) -> Path:
-        return Path(tempfile.mkdtemp(dir=self._scratch.name))
 
     def train(self, job: Job, folder: Path | None = None) -> Trained:
         return self._trained(self.adapter.train, job, folder or self.folder())
