@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
@@ -25,6 +26,26 @@ Guard = Callable[[], contextlib.AbstractContextManager[None]]
 
 class _OutOfTime(Exception):
     pass
+
+
+@contextlib.contextmanager
+def _without_local_constants() -> Iterator[None]:
+    """Hypothesis mixes in the literals of each imported module that is not in site-packages.
+
+    The examples, and so a verdict, would then depend on the way of installing, on the adapter's
+    source and on the checks that ran before. It has no setting for this.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, ImportError, TypeError):
+            from hypothesis.internal.conjecture import providers
+
+            none = type(providers._local_constants)()
+            stack.enter_context(
+                mock.patch.object(providers, "_get_local_constants", return_value=none)
+            )
+            providers.CONSTANTS_CACHE.cache.clear()
+            stack.callback(providers.CONSTANTS_CACHE.cache.clear)
+        yield
 
 
 class _Failures:
@@ -51,7 +72,8 @@ class _Failures:
 
     def run(self, test: Callable[[], None]) -> None:
         try:
-            test()
+            with _without_local_constants():
+                test()
         except Exception:
             if self._last:
                 raise self._last from None

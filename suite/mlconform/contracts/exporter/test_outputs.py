@@ -18,6 +18,7 @@ from mlconform.contracts.exporter.samples import copied
 from mlconform.errors import ProtocolError
 
 _OTHER_INPUTS = 8
+_COARSEST_STRIDE = 32
 
 
 @requirement("EXP-15")
@@ -59,6 +60,9 @@ def test_matches_at_any_declared_size(exporter: Exporter, form: Format, for_all:
 
     share = np.count_nonzero(with_detections) / len(with_detections)
     require(share > 1 / 2, "the eager model finds something at most sizes")
+    # Faults of rounding and padding hide at a few sizes, which drawn ones can miss.
+    for step in range(1, min(_COARSEST_STRIDE, max(map(len, form.dynamic.values())))):
+        check(**{axis: sizes[step % len(sizes)] for axis, sizes in form.dynamic.items()})
 
 
 def _undeclared(form: Format, example: Mapping[str, int]) -> Iterator[dict[str, int]]:
