@@ -55,7 +55,7 @@ def _row(result, tests):
 
 def _section(report):
     # A build's tag, such as +cpu, depends on where the package came from.
-    packages = report.environment.packages.items()
+    packages = [each for each in report.environment.packages.items() if each[0] != "mlconform"]
     versions = ", ".join(f"{name} {version.partition('+')[0]}" for name, version in packages)
     verdicts = "; ".join(f"`{v.component}` is **{v.verdict}**" for v in report.verdicts)
     lines = [f"## {report.target}", "", f"With {versions or 'the standard library'}: {verdicts}."]
