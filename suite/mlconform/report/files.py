@@ -14,14 +14,19 @@ _INPUT_SUFFIXES = (".json", ".py", ".toml")
 
 
 def typed_path(name: str | Path) -> Path:
-    """Unlike pathlib, this does not raise at an unknown user's ~ or at a loop of links."""
-    return Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111
+    """pathlib would raise at the ~ of an unknown user."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def _real(name: str | Path) -> Path:
+    """pathlib would raise at a loop of links."""
+    return Path(os.path.realpath(typed_path(name)))
 
 
 def writable(name: str, taken: Iterable[tuple[str | Path, str]] = (), suffix: str = "") -> Path:
     """Find out now, not after the work. `taken` has other files in play, and what each is."""
-    path = typed_path(name)
-    clashes = (what for other, what in taken if typed_path(other) == path)
+    path = _real(name)
+    clashes = (what for other, what in taken if _real(other) == path)
     problem = None
     try:
         if path.is_dir() or name.endswith("/"):
