@@ -19,13 +19,14 @@ FILES = {
         *(f"findings/test_{name}*.py" for name in ("keras", "mlgo", "model_garden")),
     ],
     "mindspore": ["findings/test_mindspore*.py"],
+    "none": ["tests/test_collector_workers.py"],  # Dask, which only the core has
 }
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--framework",
-        choices=[*FILES, "none"],
+        choices=list(FILES),
         help="run only those of the project's own tests that need this framework",
     )
 
