@@ -7,6 +7,7 @@ import json
 import tempfile
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +46,10 @@ def _formats() -> list[Format]:
     formats = []
     for name, runtime in runtimes.items():
         devices: Sequence[Device] = ("cpu", "gpu") if name == "pt2" else ("cpu",)
-        formats.append(Format(name, runtime, SIZES, devices=devices, style="torchvision"))
-        formats.append(Format(f"{name}@c2_ops", runtime, SIZES, devices=devices, style="caffe2"))
-    return [*formats, Format("onnx_int8", runtimes["onnx"], SIZES, int8_quality=0.8)]
+        plain = Format(name, runtime=runtime, dynamic=SIZES, devices=devices, style="torchvision")
+        formats += [plain, replace(plain, name=f"{name}@c2_ops", style="caffe2")]
+    int8 = Format("onnx_int8", runtime=runtimes["onnx"], dynamic=SIZES, int8_quality=0.8)
+    return [*formats, int8]
 
 
 def _command(request: Request, *arguments: object) -> Mapping[str, Path]:

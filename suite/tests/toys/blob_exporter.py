@@ -180,7 +180,9 @@ class BlobExporter(ExporterAdapter):
         outputs, inputs = (
             [TensorInfo(*each) for each in document[s]] for s in ("outputs", "inputs")
         )
-        return Manifest(outputs, inputs, document["versions"], **document["conventions"])
+        return Manifest(
+            outputs=outputs, inputs=inputs, versions=document["versions"], **document["conventions"]
+        )
 
     def load_raw(self, name, path):
         return self.load(name, path, "cpu").raw

@@ -14,6 +14,8 @@ from mlconform_reference.collector.backends import dask_host
 from mlconform_reference.collector.backends.interface import KILLED, NOT_STARTED, Answer, Backend
 from mlconform_reference.collector.errors import CollectorError
 
+__all__ = ["DaskBackend"]
+
 # How long a cluster may take to have a worker, and a worker to confirm that it has stopped.
 _JOIN_SECONDS = 60
 _STOP_SECONDS = 2

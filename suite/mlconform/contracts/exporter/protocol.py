@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -21,6 +21,7 @@ RawPredictor = Callable[[Sequence[Array]], Sequence[Array]]
 @dataclass(frozen=True)
 class Format:
     name: str
+    _: KW_ONLY
     runtime: Sequence[str] = ()
     """The modules that its users must import before they load it."""
     dynamic: Mapping[str, range] = field(default_factory=dict)
@@ -38,7 +39,7 @@ class Format:
     """The share of an integer or bool output that rounding may change, as in an argmax."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Conventions:
     """Of a detector. Its input `image` is CHW, and its boxes are x1, y1, x2, y2."""
 
@@ -70,7 +71,7 @@ class Request:
     """Of the weights. The predictor still gets the usual inputs, and may have to cast them."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     """One layer of the scenario's settings. What is None, this layer does not set."""
 
@@ -89,7 +90,7 @@ class TensorInfo:
     """Anything but a number stands for a size that varies."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
     """What a manifest says. Leave out what it does not."""
 
