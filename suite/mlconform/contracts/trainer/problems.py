@@ -111,6 +111,24 @@ def ranked(device: Device, count: int = 24, classes: int = 32) -> Job:
     labels[1, :26] = True  # more labels than the 20 best
     labels[:, -2:] = False
     order = np.argsort((random.normal(size=labels.shape) + labels).ravel()).argsort()
-    rows = labelled(np.linspace(-3, 3, order.size)[order].reshape(labels.shape), labels)
+    return _scored(device, np.linspace(-3, 3, order.size)[order].reshape(labels.shape), labels)
+
+
+def sparsely_ranked(device: Device, count: int = 24, classes: int = 600) -> Job:
+    """As in YouTube-8M: many classes, and from one to four labels, some of them near rank 20."""
+    random, leaders = np.random.default_rng(4), 24
+    logits = random.uniform(-6, -4, (count, classes))
+    leading = random.permutation(np.linspace(-3, 3, count * leaders)).reshape(count, leaders)
+    labels = np.zeros(logits.shape)
+    ranks = [[0], [1], [0, 1, 19], [0, 2, 20], [18, 21], [1, 2, 3, 19]]
+    for video, scores in enumerate(leading):
+        chosen = random.choice(classes, leaders, replace=False)
+        logits[video, chosen] = np.sort(scores)[::-1]
+        labels[video, chosen[ranks[video % len(ranks)]]] = 1
+    return _scored(device, logits, labels)
+
+
+def _scored(device: Device, logits: Array, labels: Array) -> Job:
+    rows, classes = labelled(logits, labels), labels.shape[1]
     identity = {"kernel": np.eye(classes, dtype=np.float32), "bias": np.zeros(classes, np.float32)}
     return probe(device, weights=identity, train=rows, validation=rows)

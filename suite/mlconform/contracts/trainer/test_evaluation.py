@@ -17,6 +17,7 @@ from mlconform.contracts.trainer.problems import (
     one_hot,
     probe,
     ranked,
+    sparsely_ranked,
     unevenly_masked,
     uses,
 )
@@ -161,6 +162,16 @@ def test_computes_the_metric(trainer: Trainer, device: Device, name: str) -> Non
     (metrics,) = trainer.evaluate(job).results
 
     assert_metrics(got=metrics, expected=picked(due, [name]), when="of 24 videos and 32 classes")
+
+
+@requirement("TRN-25", case("sparse"))
+def test_computes_the_metrics_of_few_labels(trainer: Trainer, device: Device) -> None:
+    job = dataclasses.replace(sparsely_ranked(device), validation_batch_size=24)
+    due = ranking(oracle.logits(job.weights, job.validation.inputs), job.validation.labels)
+
+    (metrics,) = trainer.evaluate(job).results
+
+    assert_metrics(got=metrics, expected=due, when="of 24 videos with 1 to 4 of 600 classes")
 
 
 @requirement(

@@ -117,6 +117,14 @@ class ComparesWithTheFirstLabel(Toy):
         return super().ranking(scores, truth) | {"hit_at_one": accuracy}
 
 
+@fault("TRN-25", "sparse")
+class KeepsClassesInAByte(Toy):
+    def ranking(self, scores, truth):
+        best = scores.argmax(1).astype(np.uint8)
+        accuracy = truth[np.arange(len(truth)), best].mean()
+        return super().ranking(scores, truth) | {"hit_at_one": accuracy}
+
+
 @fault("TRN-27")
 class CountsOnlyTheFirstReplica(Toy):
     def validation_shares(self, job):
