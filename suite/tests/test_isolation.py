@@ -167,3 +167,34 @@ def test_a_long_temporary_path_is_not_blamed_on_the_target(project):
     run = project.run("torch-dataloader", "--requirement=PIPE-02", "--timeout=30")
 
     assert run.result("PIPE-02")["outcome"] == "passed"
+
+
+MEETING = """
+import os, pathlib, time
+from toys.sound import Full
+
+class Meets(Full):
+    def model(self, tensors, device):
+        pathlib.Path(f"met-{os.getpid()}").touch()
+        while len(list(pathlib.Path().glob("met-*"))) < 2:
+            time.sleep(0.01)
+        return super().model(tensors, device)
+"""
+
+
+def test_two_runs_in_one_folder_leave_each_other_alone(project):
+    """Neither gets past its first call alone, and the short one cleans up while the other works."""
+    project.write("meeting.py", MEETING)
+    project.environment["PYTHONDONTWRITEBYTECODE"] = "1"
+    command = ["-m", "mlconform", "run", "meeting.py:Meets", "--strict", "--html=shared.html"]
+    whole = project.start(*command, "--json=report.json")
+    short = project.start(*command, "--requirement=EMA-31")
+
+    run = project.finish(whole)
+
+    assert (project.finish(short).status, run.status) == (0, 0)
+    assert run.verdicts == {"cpu": "conformant"}
+    assert (project.folder / "shared.html").read_text().count("</html>") == 1
+    left = {path.name for path in project.folder.iterdir() if not path.name.startswith("met-")}
+    assert left == {"meeting.py", "shared.html"}
+    assert list(project.temporary.iterdir()) == []
