@@ -51,6 +51,14 @@ def test_continues_from_an_early_save(ema: Ema, device: Device, schedule: Schedu
         assert_go_on_alike(ema.restored(unbroken), unbroken, blends=3)
 
 
+@requirement("EMA-20", case("before-the-first-call"))
+def test_continues_from_a_save_at_the_start(ema: Ema, device: Device) -> None:
+    if ema.conventions.start is None:
+        raise NotApplicable("It has no average before the first update.")
+    unbroken = ema.build(every_role(), Schedule(0.9), device)
+    assert_go_on_alike(ema.restored(unbroken), unbroken, blends=3)
+
+
 @requirement("EMA-20", case("plateau"))
 def test_continues_from_a_late_save_twice_over(ema: Ema, device: Device) -> None:
     unbroken = ema.build(every_role(), Schedule(0.99), device)

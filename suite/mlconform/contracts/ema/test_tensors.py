@@ -65,8 +65,9 @@ def test_tied_weights_are_updated_once(ema: Ema, device: Device, role: Role) -> 
     embedding = parameter("embed.weight", values=np.zeros(1), role=role)
     # Two updates in one launch of a GPU race, and may look like one. A launch takes 448 tensors.
     between = [parameter(f"layer{n}.weight", (1,)) for n in range(0 if device == "cpu" else 450)]
-    tensors = [embedding, parameter("body.weight", (1,)), *between, tied("head.weight", embedding)]
-    subject = ema.build(tensors, Schedule(0.9), device, plain=tensors[:-1])
+    before, after = [embedding, parameter("body.weight", (1,)), *between], parameter("tail.weight")
+    tensors = [*before, tied("head.weight", embedding), after]
+    subject = ema.build(tensors, Schedule(0.9), device, plain=[*before, after])
     for _ in subject.steps(blends=3):
         height = np.full(1, subject.calls + 1, np.float32)
         subject.model.write({"embed.weight": height})
@@ -90,6 +91,15 @@ def test_treats_float_buffers_as_declared(ema: Ema, device: Device, rebind: bool
         subject.update(values)
         subject.assert_as_declared()
     subject.require_lag()
+
+
+@requirement("EMA-09", case("large"))
+def test_treats_a_large_buffer_as_declared(ema: Ema, device: Device) -> None:
+    require_tracked(ema.conventions.float_buffers, "float buffers")
+    shape = (2, LARGE // 2)
+    as_parameter = [parameter("queue", shape)] * (ema.conventions.float_buffers == "averaged")
+    tensors = [*layer(), buffer("queue", shape)]
+    ema.build(tensors, Schedule(0.9), device, layer() + as_parameter).follow(blends=2)
 
 
 def discrete_buffers() -> list[Tensor]:

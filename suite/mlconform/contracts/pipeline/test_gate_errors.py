@@ -40,9 +40,15 @@ def test_scenario_of_a_repeated_name(pipelines: Pipelines, between: list[Stage])
         raise Violation(f"two gates named {GATE!r}: no error up to the first batch")
 
 
-def read_without_an_update(pipelines: Pipelines) -> Future[Item | None]:
+STALLS = (case("first-window", updates=0), case("later-window", updates=1))
+
+
+def read_without_an_update(pipelines: Pipelines, updates: int) -> Future[Item | None]:
     gated = Gated(pipelines, 24, Batch(4), timeout=2)
     gated.take(1)
+    for _ in range(updates):
+        gated.update()
+        gated.take(1)
     limit = 2 + 2 * pipelines.patience
     attempt = gated.iteration.try_read(limit)
     if not attempt.done():
@@ -54,18 +60,18 @@ def read_without_an_update(pipelines: Pipelines) -> Future[Item | None]:
     return attempt
 
 
-@requirement("PIPE-25")
-def test_stops_waiting(pipelines: Pipelines) -> None:
+@requirement("PIPE-25", *STALLS)
+def test_stops_waiting(pipelines: Pipelines, updates: int) -> None:
     # From before the build, so that a slow machine cannot make a right wait look short.
     start = time.monotonic()
-    read_without_an_update(pipelines)
+    read_without_an_update(pipelines, updates)
     if (waited := time.monotonic() - start) < 1.5:
         raise Violation(f"a gate with a timeout of 2 s and no update: gave up after {waited:.1f} s")
 
 
-@requirement("PIPE-26")
-def test_raises_when_it_stops_waiting(pipelines: Pipelines) -> None:
-    attempt = read_without_an_update(pipelines)
+@requirement("PIPE-26", *STALLS)
+def test_raises_when_it_stops_waiting(pipelines: Pipelines, updates: int) -> None:
+    attempt = read_without_an_update(pipelines, updates)
     if not attempt.exception():
         got = f"the rows {listed(item.rows)}" if (item := attempt.result()) else "the epoch's end"
         raise Violation(f"a read after the gate's timeout: got {got}, expected an exception")

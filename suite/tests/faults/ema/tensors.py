@@ -37,6 +37,14 @@ class WalksTheStateDict(PerTensor):
         return list(zip(self.average().values(), tensors, strict=True))
 
 
+@fault("EMA-08")
+class StopsAtASecondName(PerTensor):
+    def pairs(self, tensors):
+        names = self._tensors.names
+        stop = min(map(names.index, self._first_names), default=len(names))
+        return super().pairs(tensors)[:stop]
+
+
 @fault("EMA-08", "buffer")
 class DeduplicatesOnlyParameters(PerTensor):
     def pairs(self, tensors):
@@ -55,6 +63,16 @@ class WalksOnlyParameters(PerTensor):
 class CachesTheLiveTensors(PerTensor):
     def pairs(self, tensors):
         return vars(self).setdefault("cached", super().pairs(tensors))
+
+
+@fault("EMA-09", "large")
+class TakesALargeBufferForACache(PerTensor):
+    def pairs(self, tensors):
+        return [
+            (average, live)
+            for average, live in super().pairs(tensors)
+            if isinstance(live, torch.nn.Parameter) or live.numel() < 2**20
+        ]
 
 
 BLENDS_INTEGERS = Conventions(float_buffers="averaged", other_buffers="averaged")

@@ -161,6 +161,13 @@ class IgnoresTheTimeout(Credit):
         self.timeout = 60
 
 
+@fault("PIPE-25", "later-window")
+class TimesOnlyTheFirstWindow(Credit):
+    def release(self, batches):
+        self.timeout = 60
+        super().release(batches)
+
+
 @fault("PIPE-26")
 class GoesOnUngated(Credit):
     def time_out(self):
