@@ -6,13 +6,15 @@ from typing import Any
 
 from absl import flags
 
+from mlconform import importing
+from mlconform.contracts.collector import Episode, Job, Stat, Trajectory
+
 # MLGO reads a flag while it is imported, as it may under absl's app.run().
 flags.FLAGS.mark_as_parsed()
 
-import tensorflow as tf  # noqa: E402
-from compiler_opt.rl import compilation_runner, policy_saver  # noqa: E402
-
-from mlconform.contracts.collector import Episode, Job, Stat, Trajectory  # noqa: E402
+with importing.for_good():
+    import tensorflow as tf
+    from compiler_opt.rl import compilation_runner, policy_saver
 
 
 def to_example(episode: Episode) -> Any:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self
 
+from mlconform import importing
 from mlconform.checking import boundary
 from mlconform.checking.signals import Exited, Quit, Signal
 from mlconform.errors import ProtocolError, UsageError
@@ -96,7 +97,8 @@ def serve(descriptor: int, target: str, component: str) -> None:
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     try:
-        adapter = load_adapters(target, [component])[component]
+        with importing.for_good():
+            adapter = load_adapters(target, [component])[component]
     except UsageError as error:
         connection.send(ProtocolError(f"In a fresh process: {error}"))
         return

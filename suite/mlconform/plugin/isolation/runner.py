@@ -10,6 +10,7 @@ from typing import cast
 
 import pytest
 
+from mlconform import importing
 from mlconform.checking import boundary
 from mlconform.errors import UsageError
 from mlconform.outcome import Finding, Outcome, worst
@@ -52,7 +53,8 @@ class _Server:
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         try:
-            target = LoadedTarget(self._start.settings, self._start.components)
+            with importing.for_good():
+                target = LoadedTarget(self._start.settings, self._start.components)
         except UsageError as error:
             self._send(error)
             return True
