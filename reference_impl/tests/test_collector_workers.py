@@ -11,7 +11,7 @@ import time
 import dask
 import psutil
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, Future, LocalCluster
 
 from collector_jobs import (
     eventually,
@@ -167,7 +167,13 @@ def test_a_killed_parent_leaves_nothing(dummy_corpus, tmp_path, request, on_dask
     assert_all_end(tmp_path)
 
 
-def test_a_lost_dask_worker_costs_one_job(dummy_corpus, tmp_path, cluster):
+def test_a_lost_dask_worker_costs_one_job(dummy_corpus, tmp_path, cluster, monkeypatch):
+    def fetch_slowly(future, fetch=Future.result, **options):
+        time.sleep(0.2)  # A job that had been sent by now would kill the worker first.
+        return fetch(future, **options)
+
+    monkeypatch.setattr(Future, "result", fetch_slowly)
+
     def policy(task):
         if task.module.name == "module-00007":
             note_pid(tmp_path)

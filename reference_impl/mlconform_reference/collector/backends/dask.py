@@ -101,9 +101,9 @@ class DaskBackend(Backend):
             return []
         position, site, _ = self._running.pop(future)
         try:
-            if future.status == "finished":
-                self._feed(site)
             answer: Answer = future.result(timeout=_STOP_SECONDS)
+            # Only now, since a job that brought the worker down would take this answer with it.
+            self._feed(site)
         except Exception as error:
             self._sites.pop(site.address, None)
             return [
