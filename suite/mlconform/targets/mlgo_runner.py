@@ -4,17 +4,13 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from absl import flags
-
-from mlconform import importing
 from mlconform.contracts.collector import Episode, Job, Stat, Trajectory
+from mlconform.targets.mlgo_import import import_mlgo
 
-# MLGO reads a flag while it is imported, as it may under absl's app.run().
-flags.FLAGS.mark_as_parsed()
+import_mlgo()
 
-with importing.for_good():
-    import tensorflow as tf
-    from compiler_opt.rl import compilation_runner, policy_saver
+import tensorflow as tf  # noqa: E402
+from compiler_opt.rl import compilation_runner, policy_saver  # noqa: E402
 
 
 def to_example(episode: Episode) -> Any:
