@@ -14,7 +14,6 @@ FILES = {
     ],
     "tensorflow": [
         "reference_impl/tests/test_trainer_*.py",
-        "tests/test_trainer_no_false_alarms.py",
         "tests/test_video_fixtures.py",
         *(f"findings/test_{name}*.py" for name in ("keras", "mlgo", "model_garden")),
     ],

@@ -11,7 +11,6 @@ import threading
 import numpy as np
 import pytest
 
-from faults.trainer.video_records import PlainReader
 from mlconform.contracts.trainer import Conventions, Trained, TrainerAdapter
 from toys.trainer import Toy
 
@@ -30,7 +29,11 @@ def test_the_base_of_the_faults_is_sound(check):
     assert len(run.having("passed")) == 35
 
 
+@pytest.mark.framework("tensorflow")
 def test_the_base_of_the_readers_faults_is_sound(check):
+    # Not at the top, where each child process of the other tests would import TensorFlow too.
+    from faults.trainer.video_records import PlainReader
+
     run = check(PlainReader, *(f"--mlconform-requirement=TRN-{number}" for number in (29, 30, 37)))
 
     assert run.having("passed") == {"TRN-29", "TRN-30", "TRN-37"}
