@@ -1,6 +1,6 @@
 """Whether each case has the same outcome in every run, whatever the order and the load.
 
-python suite/benchmarks/steadiness.py [--runs 10] [TARGET] [--mlconform-component=ema]...
+python suite/benchmarks/steadiness.py [--runs 10] [--loops 2] [TARGET] [--mlconform-timeout=60]...
 """
 
 import argparse
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -56,16 +57,19 @@ def outcomes_of(arguments: list[str]) -> dict[str, tuple[str, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", nargs="?", default="reference")
-    parser.add_argument("--runs", type=int, default=10, help="every other one is beside two loops")
+    parser.add_argument("--runs", type=int, default=10)
+    parser.add_argument("--loops", type=int, default=2, help="busy ones, beside every other run")
     options, for_pytest = parser.parse_known_args()
     os.environ["NO_GCE_CHECK"] = "true"
     runs = []
     for run, (order, words) in zip(range(options.runs), itertools.cycle(ORDERS.items())):
         arguments = [f"--mlconform-target={options.target}", *for_pytest]
         started = time.monotonic()
-        with busy_loops(loops := 2 * (run % 2)):
+        with busy_loops(loops := options.loops * (run % 2)):
             runs.append(outcomes_of([*arguments, *(word.format(run=run) for word in words)]))
-        print(f"{order}, {loops} busy loops: {time.monotonic() - started:.0f} s", flush=True)
+        seconds = time.monotonic() - started
+        counts = dict(Counter(outcome for outcome, _ in runs[-1].values()))
+        print(f"{order}, {loops} busy loops, {seconds:.0f} s: {counts}", flush=True)
     names, unsteady = sorted(set().union(*runs)), 0
     for name in names:
         seen = [run.get(name, ("absent", "")) for run in runs]
