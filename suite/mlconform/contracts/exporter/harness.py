@@ -1,7 +1,5 @@
 """One adapter on one device. Exports are slow, so it keeps them for all checks of a process."""
 
-import functools
-import inspect
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,11 +10,8 @@ from mlconform.checking.boundary import call
 from mlconform.checking.compare import Arrays, received
 from mlconform.checking.harness import Harness
 from mlconform.checking.signals import (
-    NotApplicable,
-    PartsFailed,
     Signal,
     Violation,
-    classify,
     require,
 )
 from mlconform.contracts.exporter.exports import Action, Export, run_each_if_need_be, run_export
@@ -186,37 +181,3 @@ def is_float(form: Format) -> bool:
 
 def float_formats(exporter: Exporter) -> list[Format]:
     return list(filter(is_float, exporter.formats))
-
-
-def per_format(
-    *conditions: Callable[[Format], object],
-) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Run a check on each device, with each format that meets the conditions as its `form`."""
-
-    def decorate(check: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(check)
-        def each(exporter: Exporter, device: Device, **arguments: object) -> None:
-            findings = {}
-            excuse: NotApplicable | None = NotApplicable("The target has no such format.")
-            for form in (f for f in exporter.formats if all(test(f) for test in conditions)):
-                try:
-                    check(exporter, form, **arguments)
-                    excuse = None
-                except NotApplicable as reason:
-                    excuse = excuse and reason
-                except (Signal, ProtocolError) as error:
-                    findings[form.name] = classify(error)
-            if findings:
-                raise PartsFailed(findings)
-            if excuse:
-                raise excuse
-
-        signature = inspect.signature(check)
-        parameters = [
-            value.replace(name="device") if name == "form" else value
-            for name, value in signature.parameters.items()
-        ]
-        each.__dict__["__signature__"] = signature.replace(parameters=parameters)
-        return each
-
-    return decorate

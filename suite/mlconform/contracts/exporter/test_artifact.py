@@ -19,7 +19,8 @@ from mlconform.checking.declare import case, each, requirement
 from mlconform.checking.signals import NotApplicable, PackageAbsent, Raised, Violation, require
 from mlconform.contracts.exporter import server
 from mlconform.contracts.exporter.files import files_of, set_aside
-from mlconform.contracts.exporter.harness import Exporter, Exporters, is_float, per_format
+from mlconform.contracts.exporter.harness import Exporter, Exporters, is_float
+from mlconform.contracts.exporter.per_format import per_format
 from mlconform.contracts.exporter.protocol import Format
 from mlconform.errors import ProtocolError
 

@@ -13,8 +13,8 @@ from mlconform.contracts.exporter.harness import (
     Exporter,
     Loaded,
     is_float,
-    per_format,
 )
+from mlconform.contracts.exporter.per_format import per_format
 from mlconform.contracts.exporter.protocol import Format
 
 _PICTURES = 4

@@ -11,7 +11,8 @@ from mlconform.checking.compare import Arrays
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import NotApplicable, Raised, Signal, Violation, require
 from mlconform.contracts.exporter.exports import Export
-from mlconform.contracts.exporter.harness import Exporter, float_formats, is_float, per_format
+from mlconform.contracts.exporter.harness import Exporter, float_formats, is_float
+from mlconform.contracts.exporter.per_format import per_format
 from mlconform.contracts.exporter.protocol import Format
 
 _UNKNOWN = "no_such_format"

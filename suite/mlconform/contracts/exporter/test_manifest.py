@@ -18,8 +18,9 @@ from mlconform.checking.compare import Array
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import PackageAbsent, Raised, Violation
 from mlconform.contracts.exporter.files import set_aside
-from mlconform.contracts.exporter.harness import Exporter, per_format
+from mlconform.contracts.exporter.harness import Exporter
 from mlconform.contracts.exporter.matching import Matcher
+from mlconform.contracts.exporter.per_format import per_format
 from mlconform.contracts.exporter.protocol import Format, Manifest, TensorInfo
 from mlconform.contracts.exporter.raw import raw_inputs, run_raw
 from mlconform.errors import ProtocolError

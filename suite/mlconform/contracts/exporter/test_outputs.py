@@ -12,7 +12,8 @@ from mlconform.checking.compare import Array, Arrays, assert_identical, received
 from mlconform.checking.declare import case, each, requirement
 from mlconform.checking.examples import ForAll
 from mlconform.checking.signals import NotApplicable, Raised, Violation, require
-from mlconform.contracts.exporter.harness import Exporter, is_float, per_format
+from mlconform.contracts.exporter.harness import Exporter, is_float
+from mlconform.contracts.exporter.per_format import per_format
 from mlconform.contracts.exporter.protocol import Format
 from mlconform.contracts.exporter.samples import copied
 from mlconform.errors import ProtocolError

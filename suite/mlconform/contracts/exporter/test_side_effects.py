@@ -9,7 +9,8 @@ from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import Raised, Violation, require
 from mlconform.contracts.exporter.exports import Export
 from mlconform.contracts.exporter.footprint import footprint_of
-from mlconform.contracts.exporter.harness import Exporter, per_format
+from mlconform.contracts.exporter.harness import Exporter
+from mlconform.contracts.exporter.per_format import per_format
 from mlconform.contracts.exporter.protocol import Format
 from mlconform.contracts.exporter.samples import copied
 

@@ -15,7 +15,8 @@ from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import Violation, require
 from mlconform.contracts.exporter.detections import REQUIRED
 from mlconform.contracts.exporter.exports import Export
-from mlconform.contracts.exporter.harness import Exporter, float_formats, is_float, per_format
+from mlconform.contracts.exporter.harness import Exporter, float_formats, is_float
+from mlconform.contracts.exporter.per_format import per_format
 from mlconform.contracts.exporter.protocol import Format, Request, Settings
 from mlconform.contracts.exporter.raw import (
     by_signature,

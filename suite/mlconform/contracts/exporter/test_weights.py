@@ -9,7 +9,8 @@ from mlconform.checking.boundary import arrange, call
 from mlconform.checking.declare import case, each, requirement
 from mlconform.checking.signals import Raised, Violation, require
 from mlconform.contracts.exporter.exports import Action
-from mlconform.contracts.exporter.harness import Exporter, float_formats, is_float, per_format
+from mlconform.contracts.exporter.harness import Exporter, float_formats, is_float
+from mlconform.contracts.exporter.per_format import per_format
 from mlconform.contracts.exporter.protocol import Format, Request
 from mlconform.contracts.exporter.quality import INPUTS, share_matched
 

@@ -17,6 +17,7 @@ from mlconform.checking import boundary
 from mlconform.checking.signals import Exited, Quit, Signal
 from mlconform.errors import ProtocolError, UsageError
 from mlconform.loading import IMPORT_SECONDS, load_adapters
+from mlconform.plugin.isolation.environment import environment_of_a_child
 
 _POLL_SECONDS = 0.1
 _LAST_OUTPUT = 2000
@@ -28,7 +29,6 @@ class Child:
     def __init__(self, target: str, component: str, *, hash_seed: int = 1) -> None:
         self._connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
-        paths = os.pathsep.join(map(os.path.abspath, sys.path))
         code = f"from {__name__} import serve; serve({theirs.fileno()}, {target!r}, {component!r})"
         with theirs:
             self._process = subprocess.Popen(
@@ -37,7 +37,7 @@ class Child:
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": paths, "PYTHONHASHSEED": str(hash_seed)},
+                env=environment_of_a_child() | {"PYTHONHASHSEED": str(hash_seed)},
                 process_group=0,
             )
         self.pid = self._process.pid
