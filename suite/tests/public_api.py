@@ -3,6 +3,7 @@
 The source is read and not imported, so this needs no framework.
 """
 
+import ast
 import re
 from pathlib import Path
 
@@ -27,6 +28,18 @@ INTERNAL_MEMBERS = {
     *("Dataset.__init__", "DatasetIterator.__init__", "Evaluator.__init__"),
     *("LocalBackend.interrupt", "Predictor.__init__"),
 }
+COMMAND_LINES = (
+    "mlconform.cli",
+    "mlconform.plugin",
+    *(f"mlconform.cli.{name}" for name in ("baseline", "compare", "init", "run")),
+    *(f"mlconform_reference.{name}.cli" for name in ("collector.inlining", "exporter", "trainer")),
+)
+CONFIGS = (
+    "mlconform_reference.exporter.config.ExportConfig",
+    "mlconform_reference.trainer.ProbeExperiment",
+    "mlconform_reference.trainer.VideoExperiment",
+)
+_IS_FLAG = re.compile(r"--?[a-z][\w-]*").fullmatch
 _IS_PUBLIC = re.compile(r"[^_]|__(init|call|enter|iter|next|len|getitem)__").match
 _STARS = {griffe.ParameterKind.var_positional: "*", griffe.ParameterKind.var_keyword: "**"}
 
@@ -72,10 +85,42 @@ def _exported(module):
             yield from _exported(member)
 
 
+def _flags(module):
+    calls = (node for node in ast.walk(ast.parse(module.source)) if isinstance(node, ast.Call))
+    words = (each.value for call in calls for each in call.args if isinstance(each, ast.Constant))
+    return sorted({word for word in words if _IS_FLAG(str(word))})
+
+
+def _section_in(field):
+    for part in field.annotation.iterate(flat=True):
+        if getattr(part, "canonical_path", "").startswith("mlconform_reference."):
+            named = field.modules_collection[part.canonical_path]
+            if named.is_class and any(base.name == "Section" for base in named.mro()):
+                return named
+    return None
+
+
+def _keys(section, path):
+    """A line for each section, with the keys that are not sections."""
+    members = section.all_members.items()
+    fields = {name: each for name, each in members if each.is_attribute and each.annotation}
+    inner = {name: _section_in(each) for name, each in sorted(fields.items())}
+    if keys := [
+        name for name in inner if not inner[name] and "property" not in fields[name].labels
+    ]:
+        yield f"{path}: {', '.join(keys)}"
+    for name in filter(inner.get, inner):
+        yield from _keys(inner[name], f"{path}.{name}")
+
+
 def _lines():
     loader = griffe.GriffeLoader(search_paths=[ROOT / folder for folder in PACKAGES.values()])
     for package in [loader.load(name, try_relative_path=False) for name in PACKAGES]:
         yield from _exported(package)
+    for name in COMMAND_LINES:
+        yield f"flags of {name}: {', '.join(_flags(loader.modules_collection[name]))}"
+    for config in map(loader.modules_collection.__getitem__, CONFIGS):
+        yield from _keys(config, f"keys of {config.name}")
     yield f"options: {', '.join(sorted(OPTIONS))}"
     for name, components in sorted(shipped_targets().items()):
         yield f"target {name}: {', '.join(sorted(components))}"
