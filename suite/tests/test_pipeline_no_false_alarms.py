@@ -1,7 +1,9 @@
 """Correct pipelines pass, however they are built."""
 
+import functools
 import itertools
-from concurrent.futures import ThreadPoolExecutor
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
@@ -96,6 +98,23 @@ class TakesRowsInLargeChunks(Loader):
                 yield from chunk
 
 
+@functools.cache
+def only_pool():
+    return ProcessPoolExecutor(2, multiprocessing.get_context("spawn"))
+
+
+class SharesOnePool(Loader):
+    """After a worker's death it raises, and so does every later pipeline."""
+
+    def map_on_workers(self, rows, stage):
+        return only_pool().map(stage.apply, rows)
+
+
+class OnOnePool(Threaded):
+    capabilities = ("map", "parallel", "processes")
+    loader = SharesOnePool
+
+
 class ReferenceOnThreads(ReferencePipeline):
     capabilities = ReferencePipeline.capabilities - {"processes"}
 
@@ -148,6 +167,12 @@ def test_the_core_needs_no_capability(check):
 )
 def test_unusual_designs_are_not_blamed(check, adapter, requirements):
     assert_nothing_broke(check(adapter, "--mlconform-strict", *requirements))
+
+
+def test_a_killed_worker_does_not_reach_the_next_case(project):
+    run = project.run(f"{__name__}:OnOnePool", "--requirement=PIPE-13")
+
+    assert run.having("passed") == {"PIPE-13"}
 
 
 def test_a_broken_callback_is_not_blamed_on_the_gate(check):

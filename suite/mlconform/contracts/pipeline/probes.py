@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from mlconform.checking.compare import Array
 from mlconform.checking.waiting import wait_until
@@ -54,17 +55,35 @@ class Straggler:
 
 
 @dataclass(frozen=True)
+class Grave:
+    """Names the process that was killed."""
+
+    file: Path
+
+    def kill(self, process: int) -> None:
+        self.file.write_text(str(process))
+        os.kill(process, signal.SIGKILL)
+
+    def is_quiet(self) -> bool:
+        """Whether no death is under way. The parent hears of one when the last thread has gone."""
+        try:
+            process = psutil.Process(int(self.file.read_text()))
+            return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+        except (FileNotFoundError, ValueError, psutil.NoSuchProcess):
+            return True
+
+
+@dataclass(frozen=True)
 class Mortal:
     """Marks each row with its process, and kills that process the first time it gets `row`."""
 
-    grave: Path
+    grave: Grave
     row: int | None = None
     consumer: int = field(default_factory=os.getpid)
 
     def __call__(self, row: Array, process: Array) -> Row:
-        if int(row) == self.row and os.getpid() != self.consumer and not self.grave.exists():
-            self.grave.touch()
-            os.kill(os.getpid(), signal.SIGKILL)
+        if int(row) == self.row and os.getpid() != self.consumer and not self.grave.file.exists():
+            self.grave.kill(os.getpid())
         return _int64(int(row), os.getpid())
 
 

@@ -3,20 +3,19 @@
 import contextlib
 import gc
 import os
-import signal
 import time
 from collections.abc import Callable
 
 import psutil
 
-from mlconform.checking.boundary import call, refuses
+from mlconform.checking.boundary import call, refuses, spoil_process
 from mlconform.checking.declare import case, requirement
 from mlconform.checking.signals import Violation, require
 from mlconform.checking.waiting import wait_until
 from mlconform.contracts.pipeline.delivery import Item, assert_each_once, groups_of
 from mlconform.contracts.pipeline.harness import Built, Iteration, Pipelines
 from mlconform.contracts.pipeline.oracle import flat
-from mlconform.contracts.pipeline.probes import Mortal, Straggler, on_workers
+from mlconform.contracts.pipeline.probes import Grave, Mortal, Straggler, on_workers
 from mlconform.contracts.pipeline.recipe import Batch, Column, Map, Stream
 from mlconform.contracts.pipeline.sources import Numbered, Watched, table
 from mlconform.errors import ProtocolError
@@ -129,7 +128,7 @@ def worker_of(item: Item) -> int:
 
 @requirement("PIPE-13", case("busy", busy=True), case("idle", busy=False))
 def test_survives_a_killed_worker(pipelines: Pipelines, busy: bool) -> None:
-    grave, rows = pipelines.folder() / "killed", 2000
+    grave, rows = Grave(pipelines.folder() / "killed"), 2000
     with with_processes(pipelines, 4, Mortal(grave)) as control:
         worker_of(control.iterate().take(1)[0])
     items: list[Item] = []
@@ -139,10 +138,15 @@ def test_survives_a_killed_worker(pipelines: Pipelines, busy: bool) -> None:
         if not busy:
             items.extend(iteration.take(1))
             time.sleep(0.2)  # Until the buffers are full.
-            grave.touch()
-            os.kill(worker_of(items[0]), signal.SIGKILL)
-        items.extend(iteration.epoch())
+            grave.kill(worker_of(items[0]))
+        try:
+            items.extend(iteration.epoch())
+        finally:
+            # A broken pipe may end the epoch before the signal comes.
+            refuses(lambda: call(wait_until, grave.is_quiet, pipelines.patience))
 
+    # The framework may keep its workers, dead or alive, for the next pipeline.
+    spoil_process()
     # All in one call, since a handler of SIGCHLD may raise between two reads.
     raised = refuses(lambda: call(epoch))
 
@@ -151,4 +155,4 @@ def test_survives_a_killed_worker(pipelines: Pipelines, busy: bool) -> None:
         assert_each_once(
             got=got, expected=range(rows), when="after a worker was killed, with no error"
         )
-    require(grave.exists(), "a worker was killed")
+    require(grave.file.exists(), "a worker was killed")
