@@ -27,7 +27,8 @@ class _Style(nn.Module):
     def _infer(self, batch: Tensor, size: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         model, step = self.model, self.model.transform.size_divisible
         height, width = batch.shape[2:]
-        right, below = ((side + step - 1) // step * step - side for side in (width, height))
+        # In this form torch.export sees that no size is 0, and its graph is quicker to load.
+        right, below = (((side - 1) // step + 1) * step - side for side in (width, height))
         batch = nn.functional.pad(batch, [0, right, 0, below])
         features = model.backbone(batch)
         features = {"0": features} if isinstance(features, Tensor) else features
