@@ -169,6 +169,25 @@ def test_a_long_temporary_path_is_not_blamed_on_the_target(project):
     assert run.result("PIPE-02")["outcome"] == "passed"
 
 
+NOTES_THE_POLICY = """
+import os, pathlib
+from toys.sound import Full
+
+pathlib.Path("policy").write_text(os.environ["OMP_WAIT_POLICY"])
+"""
+
+
+@pytest.mark.parametrize("given", [None, "ACTIVE"])
+def test_openmp_is_told_not_to_spin_before_the_target_is_imported(project, given):
+    project.write("notes.py", NOTES_THE_POLICY)
+    project.environment.pop("OMP_WAIT_POLICY", None)
+    project.environment |= {"OMP_WAIT_POLICY": given} if given else {}
+
+    project.run("notes.py:Full", "--requirement=EMA-31")
+
+    assert (project.folder / "policy").read_text() == (given or "PASSIVE")
+
+
 MEETING = """
 import os, pathlib, time
 from toys.sound import Full
