@@ -1,6 +1,7 @@
 """Sound collectors that differ from the reference pass."""
 
 import math
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -112,6 +113,30 @@ def test_another_design_passes(project, name, broken, passed):
     assert run.having("failed", "hung", "crashed", "error", "not_run") == broken, run.stdout
     assert len(run.having("passed")) == passed
     assert run.verdicts == {"cpu": "conformant"}
+
+
+class Overtaken(OnThreads):
+    """As on a busy machine, one job starts after those that were submitted later."""
+
+    item = b"item-000"
+
+    def open(self, job, corpus, config):
+        def delayed(item, policy):
+            time.sleep(0.2 * (self.item in item))
+            return job(item, policy)
+
+        return Threads(delayed, corpus, config)
+
+
+class SecondOvertaken(Overtaken):
+    item = b"item-001"
+
+
+@pytest.mark.parametrize("name", ["Overtaken", "SecondOvertaken"])
+def test_late_work_is_checked_whichever_job_starts_first(project, name):
+    run = project.pytest_contracts(f"{__name__}:{name}", "-k", "COL-04 and failure")
+
+    assert [case["outcome"] for case in run.result("COL-04")["cases"]].count("passed") == 2
 
 
 @pytest.mark.parametrize(

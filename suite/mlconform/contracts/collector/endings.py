@@ -22,17 +22,20 @@ def open_for(collectors: Collectors, ending: Ending, workers: int = 2) -> Opened
 
 
 def cut_short(collectors: Collectors, opened: Opened, ending: Ending, stuck: Script) -> Collected:
-    """Two jobs end, the second once the other workers are held, and the others follow `stuck`.
+    """The first jobs end, the last of them once others are held, and those follow `stuck`.
 
-    A framework that keeps its jobs in one queue per worker may start no third. It is given a pause.
+    A framework that keeps its jobs in one queue per worker may start no more. It is given a pause.
     """
-    second: Script = [Await("held", min(opened.config.workers - 1, ITEMS - 2), collectors.pause)]
+    workers, pause = opened.config.workers, collectors.pause
     if ending == "failure":
-        collected = opened.attempt(
-            [], [*second, Raise()], rest=stuck, release_after=2 * collectors.pause
-        )
+        # No worker's first job is held. It may have been submitted before the one that raises,
+        # and a framework that takes its results in order would then never see the failure.
+        together: list[Script] = [[Await("start", workers, pause)]] * (workers - 1)
+        failing: Script = [Await("held", 1, pause), Raise()]
+        collected = opened.attempt(*together, failing, rest=stuck, release_after=2 * pause)
     else:
-        limit = collectors.soon + collectors.pause + collectors.overdue
+        second: Script = [Await("held", min(workers - 1, ITEMS - 2), pause)]
+        limit = collectors.soon + pause + collectors.overdue
         collected = opened.attempt([], second, rest=stuck, release_after=limit)
     if collected.was_released:
         raise NotApplicable("The round waited for all its jobs.")
