@@ -16,9 +16,10 @@ ITEMS = 4
 def open_for(collectors: Collectors, ending: Ending, workers: int = 2) -> Opened:
     if ending == "deadline":
         return collectors.open(ITEMS, workers=workers, deadline=collectors.soon).warm_up()
-    return collectors.open(
-        ITEMS, workers=workers, thresholds=[(2 / ITEMS, 0)] if ending == "quorum" else ()
-    )
+    if ending == "quorum":
+        return collectors.open(ITEMS, workers=workers, thresholds=[(2 / ITEMS, 0)])
+    # A first job for each worker, and one to hold for each but the worker whose job raises.
+    return collectors.open(max(ITEMS, 2 * workers - 1), workers=workers)
 
 
 def cut_short(collectors: Collectors, opened: Opened, ending: Ending, stuck: Script) -> Collected:
@@ -31,7 +32,7 @@ def cut_short(collectors: Collectors, opened: Opened, ending: Ending, stuck: Scr
         # No worker's first job is held. It may have been submitted before the one that raises,
         # and a framework that takes its results in order would then never see the failure.
         together: list[Script] = [[Await("start", workers, pause)]] * (workers - 1)
-        failing: Script = [Await("held", 1, pause), Raise()]
+        failing: Script = [Await("held", workers - 1, pause), Raise()]
         collected = opened.attempt(*together, failing, rest=stuck, release_after=2 * pause)
     else:
         second: Script = [Await("held", min(workers - 1, ITEMS - 2), pause)]

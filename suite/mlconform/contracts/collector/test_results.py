@@ -119,7 +119,7 @@ def test_drops_late_work(collectors: Collectors, ending: Ending, overlaps: bool)
 
     if overlaps:
         # The late answers come after most fresh ones, which so cannot overwrite them.
-        quick: list[Script] = [[]] * (1 if ending == "quorum" else 3)
+        quick: list[Script] = [[]] * (1 if ending == "quorum" else opened.config.round_size - 1)
         # By the clock only where the fresh jobs wait for the late ones.
         with releasing(first.log, collectors.soon / 2):
             assert_fresh(opened.attempt(*quick, rest=[Release(first.log), Sleep(0.5)]), why)
