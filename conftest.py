@@ -7,8 +7,7 @@ pytest_plugins = ["mlconform.plugin"]
 FILES = {
     "torch": [
         "tests/test_ema_*.py",
-        "tests/test_exporter_detectors.py",
-        "tests/test_exporter_modules.py",
+        "reference_impl/tests/test_exporter_*.py",
         *(f"findings/test_{name}*.py" for name in ("diffusers", "easycv", "lightning", "mmengine")),
         *(f"findings/test_{name}*.py" for name in ("timm", "torch")),
     ],
