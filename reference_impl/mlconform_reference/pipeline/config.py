@@ -24,7 +24,7 @@ class _Settings:
     seed: int | None = None
     callback_timeout: float = 60
     prefetch_size: int = 8
-    iterators_since_seed: WeakKeyDictionary[object, int] = field(default_factory=WeakKeyDictionary)
+    next_seeds: WeakKeyDictionary[object, int] = field(default_factory=WeakKeyDictionary)
 
 
 _settings = _Settings()
@@ -36,7 +36,7 @@ def set_seed(seed: int) -> None:
     if seed >= 2**32:
         raise ValueError(f"seed is {seed}. Give a number below 2**32.")
     _settings.seed = seed
-    _settings.iterators_since_seed.clear()
+    _settings.next_seeds.clear()
     random.seed(seed)
     np.random.seed(seed)
 
@@ -67,17 +67,16 @@ def get_prefetch_size() -> int:
     return _settings.prefetch_size
 
 
-def seed_for_iterator(pipeline: object) -> int:
-    """Different for each iterator of a dataset, or a new one per epoch would repeat the order."""
-    if _settings.seed is None:
-        return random.SystemRandom().getrandbits(63)
-    earlier = _settings.iterators_since_seed.get(pipeline, 0)
-    _settings.iterators_since_seed[pipeline] = earlier + 1
-    return earlier << 32 | _settings.seed
+def next_seed(pipeline: object) -> int:
+    """The seed that this dataset's next iterator will get."""
+    first = random.SystemRandom().getrandbits(32) if _settings.seed is None else _settings.seed
+    return _settings.next_seeds.setdefault(pipeline, first)
 
 
-def continue_after(pipeline: object, restored_seed: int) -> None:
-    """Let the iterators that follow a restored one be those that followed it the first time."""
-    earlier, seed = divmod(restored_seed, 2**32)
-    if seed == _settings.seed:
-        _settings.iterators_since_seed[pipeline] = earlier + 1
+def set_next_seed(pipeline: object, seed: int) -> None:
+    _settings.next_seeds[pipeline] = seed
+
+
+def seed_after(seed: int) -> int:
+    """Each iterator of a dataset has its own, or a new one per epoch would repeat the order."""
+    return seed + 2**32

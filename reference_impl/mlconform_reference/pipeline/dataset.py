@@ -2,12 +2,13 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
-from mlconform_reference.pipeline import arguments
+from mlconform_reference.pipeline import arguments, config, position
 from mlconform_reference.pipeline.arguments import Names
 from mlconform_reference.pipeline.errors import PipelineError, no_such
 from mlconform_reference.pipeline.gate import Gate, gates_of
@@ -28,6 +29,7 @@ class Dataset:
         self._last = last
         self._gates = gates_of(last)
         self._size = functools.cache(last.size)
+        self._newest_pass: Callable[[], DatasetIterator[Any] | None] = lambda: None
 
     def map(
         self,
@@ -143,7 +145,22 @@ class Dataset:
         return DatasetIterator(self._last, epochs, present)
 
     def __iter__(self) -> DatasetIterator[list[NDArray[Any]]]:
-        return self.create_tuple_iterator(num_epochs=1)
+        iterator = self.create_tuple_iterator(num_epochs=1)
+        self._newest_pass = weakref.ref(iterator)
+        return iterator
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the passes to come depend on. Take it between two `for` loops over the dataset."""
+        if (newest := self._newest_pass()) and newest._within_epoch:
+            raise PipelineError(
+                "A pass over this dataset is under way, and a dataset's state holds no place "
+                "within a pass. Save the iterator's state_dict() instead, or close the iterator."
+            )
+        return position.to_dataset_state(config.next_seed(self._last), self._last)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on with the passes that followed there. A state that is refused changes nothing."""
+        config.set_next_seed(self._last, position.from_dataset_state(state, self._last))
 
     def get_dataset_size(self) -> int:
         """The batches in an epoch. A stream without a length, or a filter, costs one pass."""

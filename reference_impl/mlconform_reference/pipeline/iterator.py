@@ -24,7 +24,9 @@ class DatasetIterator(Generic[_Item]):
         self._last = last
         self._epochs = epochs
         self._present = present
-        self._open(Position(config.seed_for_iterator(last)))
+        seed = config.next_seed(last)
+        config.set_next_seed(last, config.seed_after(seed))
+        self._open(Position(seed))
 
     def _open(self, position: Position) -> None:
         self._session = Session(self._last, position, self._epochs)
@@ -35,6 +37,10 @@ class DatasetIterator(Generic[_Item]):
     def epoch(self) -> int:
         """How many epochs have ended."""
         return self._session.epoch.number
+
+    @property
+    def _within_epoch(self) -> bool:
+        return not self._session.closed and self._session.epoch.position().cursor is not None
 
     def __iter__(self) -> Self:
         if self._session.finished:
@@ -63,7 +69,7 @@ class DatasetIterator(Generic[_Item]):
         position = from_state(state, self._last)
         self._close()
         self._open(position)
-        config.continue_after(self._last, position.seed)
+        config.set_next_seed(self._last, config.seed_after(position.seed))
 
     def close(self) -> None:
         """End the threads and processes. Dropping the iterator does the same."""

@@ -56,6 +56,10 @@ class Operator(ABC):
         """The settings on which a saved cursor depends, if there are any."""
         return None
 
+    def outline(self) -> str:
+        """The settings on which the order and the grouping of the rows depend."""
+        return self.signature() or self.name
+
     def __str__(self) -> str:
         return f"{self.name} (operator {self.number})"
 

@@ -9,6 +9,7 @@ from mlconform_reference.pipeline.operator import Operator
 from mlconform_reference.pipeline.rows import Cursor
 
 FORMAT = 1
+DATASET_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,32 @@ def from_state(state: Mapping[str, Any], last: Operator) -> Position:
         if not is_sound:
             raise ValueError(f"The state is damaged: its {key!r} is {state.get(key)!r}.")
     return Position(state["seed"], state["epoch"], tuple(state["cursor"]) or None, state["gates"])
+
+
+def to_dataset_state(next_seed: int, last: Operator) -> dict[str, Any]:
+    return {"format": DATASET_FORMAT, "dataset": _outline(last), "next_seed": next_seed}
+
+
+def from_dataset_state(state: Mapping[str, Any], last: Operator) -> int:
+    """The seed of the next iterator."""
+    if not isinstance(state, Mapping) or not isinstance(state.get("dataset"), list | tuple):
+        raise ValueError("This is no state of a dataset. Give what its state_dict() returned.")
+    if state.get("format") != DATASET_FORMAT:
+        raise ValueError(
+            f"The state has format {state.get('format')!r}, and this version reads "
+            f"{DATASET_FORMAT}. If a newer version saved it, upgrade."
+        )
+    if list(state["dataset"]) != _outline(last):
+        raise ValueError(
+            f"The state is of another pipeline: {list(state['dataset'])}, not {_outline(last)}."
+        )
+    if not _are_counts([state.get("next_seed")]):
+        raise ValueError(f"The state is damaged: its 'next_seed' is {state.get('next_seed')!r}.")
+    return int(state["next_seed"])
+
+
+def _outline(last: Operator) -> list[str]:
+    return [operator.outline() for operator in last.lineage()]
 
 
 def _are_counts(values: Any) -> bool:

@@ -84,7 +84,7 @@ class Shuffle(Step):
 
     def signature(self) -> str:
         # Its cursor counts batches, if they are what it shuffles.
-        batches = [step.form for step in self.lineage() if isinstance(step, Batch)]
+        batches = [step.outline() for step in self.lineage() if isinstance(step, Batch)]
         return " of ".join([f"shuffle({self._buffer_size})", *reversed(batches)])
 
 
@@ -96,7 +96,9 @@ class Batch(Step):
         self._batch_size = batch_size
         self._drop_remainder = drop_remainder
         self.rows_per_item *= batch_size
-        self.form = f"batch({batch_size}, {drop_remainder})"
+
+    def outline(self) -> str:
+        return f"batch({self._batch_size}, {self._drop_remainder})"
 
     def rows(self, run: Pass, after: Cursor | None) -> Rows:
         columns = self.columns()
@@ -144,3 +146,6 @@ class Repeat(Step):
 
     def signature(self) -> str:
         return "repeat"
+
+    def outline(self) -> str:
+        return f"repeat({self._count})"
