@@ -4,9 +4,20 @@ import fcntl
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
+
+_held_locks: set[IO[str]] = set()
+
+
+def _close_inherited_locks() -> None:
+    """A forked worker, such as a DataLoader's, must not keep a dead parent's folder locked."""
+    while _held_locks:
+        _held_locks.pop().close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_locks)
 
 
 @contextmanager
@@ -47,7 +58,15 @@ def lock_folder(folder: Path) -> Iterator[None]:
             raise
         except OSError:
             pass  # Some network file systems have no locks.
-        yield
+        _held_locks.add(lock)
+        try:
+            yield
+        finally:
+            if lock in _held_locks:
+                _held_locks.remove(lock)
+                # A child that was forked a moment ago may not have closed its copy yet.
+                with suppress(OSError):
+                    fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 def remove_partial_files(folder: Path, pattern: str) -> None:

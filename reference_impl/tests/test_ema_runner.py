@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -28,6 +29,10 @@ DATA = LinearRegression(64, noise=0.5)
 
 def squared_error(model, batch):
     return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+
+def files(folder):
+    return {path.name for path in folder.iterdir()} - {".lock"}
 
 
 def counting(*hooks, **options):
@@ -171,7 +176,7 @@ def test_the_newest_checkpoints_are_kept(tmp_path):
 
     counting(CheckpointHook(tmp_path, keep=2)).fit([1.0], 10)
 
-    assert {p.name for p in tmp_path.iterdir()} == {"epoch_9.pt", "epoch_10.pt", "epoch_best.pt"}
+    assert files(tmp_path) == {"epoch_9.pt", "epoch_10.pt", "epoch_best.pt"}
     assert latest_checkpoint(tmp_path).name == "epoch_10.pt"
 
 
@@ -205,13 +210,92 @@ def test_a_kill_during_a_save_loses_no_checkpoint(tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path]
     assert subprocess.run(command, env=environment, check=False).returncode == -signal.SIGKILL
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(files(tmp_path)) == 2
     runner = counting(CheckpointHook(tmp_path, keep=1))
 
     runner.fit([10.0], 2, resume=latest_checkpoint(tmp_path))
 
     assert runner.model[0] == 11
-    assert [path.name for path in tmp_path.iterdir()] == ["epoch_2.pt"]
+    assert files(tmp_path) == {"epoch_2.pt"}
+
+
+def test_a_second_run_in_a_folder_is_refused_and_removes_no_draft(tmp_path):
+    draft, second = tmp_path / ".epoch_1.pt.0.partial", counting(CheckpointHook(tmp_path))
+
+    class StartsAnother(Hook):
+        def after_batch(self, runner):
+            draft.touch()
+            with pytest.raises(CheckpointError, match="Another run is writing"):
+                second.fit([5.0], 1)
+
+    counting(StartsAnother(), CheckpointHook(tmp_path)).fit([1.0], 1)
+
+    assert (second.step, draft.exists()) == (0, True)
+    assert load_weights(tmp_path / "epoch_1.pt", None)["0"] == 1
+
+
+def test_the_folder_is_free_after_a_run_that_raised(tmp_path):
+    with pytest.raises(FloatingPointError):
+        counting(CheckpointHook(tmp_path)).fit([math.nan], 1)
+
+    counting(CheckpointHook(tmp_path)).fit([1.0], 1)
+
+    assert files(tmp_path) == {"epoch_1.pt"}
+
+
+KILLED_BEFORE_ITS_WORKER = """
+import os, pathlib, signal, sys
+from mlconform_reference._files import lock_folder
+
+with lock_folder(pathlib.Path(sys.argv[1])):
+    if os.fork():
+        os.kill(os.getpid(), signal.SIGKILL)
+    print("forked", flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_a_killed_runs_worker_does_not_keep_the_folder(tmp_path):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", KILLED_BEFORE_ITS_WORKER, tmp_path]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment, **pipes) as killed:
+        assert (killed.stdout.readline(), killed.wait()) == (b"forked\n", -signal.SIGKILL)
+
+        counting(CheckpointHook(tmp_path)).fit([1.0], 1)
+
+    assert files(tmp_path) == {"epoch_1.pt"}
+
+
+def test_a_full_disk_is_named_and_keeps_the_last_checkpoint(tmp_path):
+    runner = counting(CheckpointHook(tmp_path, keep=1))
+    runner.fit([1.0], 1)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            runner.fit([1.0], 2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    assert files(tmp_path) == {"epoch_1.pt"}
+
+
+def test_no_flipped_bit_in_the_zip_directory_gives_other_weights(tmp_path):
+    counting(CheckpointHook(tmp_path)).fit([7.0], 1)
+    whole = (path := tmp_path / "epoch_1.pt").read_bytes()
+    entry = whole.rindex(b"PK\x01\x02", 0, whole.rindex(b"/data/0"))
+    outcomes = set()
+
+    for byte in (*range(entry, entry + 46), *range(whole.rindex(b"PK\x06\x06"), len(whole))):
+        for bit in range(8):
+            path.write_bytes(whole[:byte] + bytes([whole[byte] ^ 1 << bit]) + whole[byte + 1 :])
+            try:
+                outcomes.add(load_weights(path, None)["0"].item())
+            except CheckpointError:
+                outcomes.add("refused")
+
+    assert outcomes == {7.0, "refused"}
 
 
 def flip_a_weight(path):
@@ -226,7 +310,7 @@ def flip_a_weight(path):
         (lambda path: path.write_bytes(path.read_bytes()[:500]), "It is damaged"),
         (flip_a_weight, "fails its checksum"),
         (lambda path: torch.save({"weight": 1}, path), "not written by this Runner"),
-        (lambda path: torch.save(torch.load(path) | {"format": 2}, path), "format 2.*upgrade"),
+        (lambda path: torch.save(torch.load(path) | {"format": 3}, path), "format 3.*upgrade"),
         (lambda path: torch.save(torch.load(path) | {"model": {}}, path), "0 is missing"),
         (lambda path: torch.save(torch.load(path) | {"hooks": {}}, path), "ema is missing"),
     ],
@@ -250,7 +334,7 @@ def test_state_that_could_not_be_loaded_is_not_saved(tmp_path):
     with pytest.raises(CheckpointError, match="PosixPath"):
         counting(Pickling(), CheckpointHook(tmp_path)).fit([1.0], 1)
 
-    assert list(tmp_path.iterdir()) == []
+    assert not files(tmp_path)
 
 
 @pytest.mark.parametrize(("name", "message"), [("ema", "never updated"), ("x", "no average named")])

@@ -59,7 +59,8 @@ class ModelEma:
         decay: `d`, or a function from the update's number to `d`, such as `ExponentialRamp`.
         interval: Update on every this many calls. The decay applies per update.
         delay: Skip this many calls first. The first update is then a copy.
-        buffers: Whether float buffers are averaged or copied. Other buffers are always copied.
+        buffers: Whether float buffers are averaged or copied. Other buffers are always copied, and
+            so are those of torch's pruning, quantisation and parametrisations.
         device: Where to keep the average. By default each tensor's is beside it, and moves with it.
         backend: "triton" updates on CUDA in one launch per dtype. None chooses, for now "foreach".
     """
@@ -92,7 +93,7 @@ class ModelEma:
         self._first_names = self._tensors.first_names
         with _untracked():
             self._average = {
-                name: live.detach().to(self._device, _average_dtype(live), copy=True)
+                name: self._copy_of(live)
                 for name, live in self._tensors.by_name().items()
                 if name not in self._first_names
             }
@@ -100,6 +101,10 @@ class ModelEma:
         self._calls = 0
         self._updates = 0
         self._swaps = 0
+        self._is_fitted = True
+
+    def _copy_of(self, live: torch.Tensor) -> torch.Tensor:
+        return live.detach().to(self._device, _average_dtype(live), copy=True)
 
     def __getstate__(self) -> dict[str, Any]:
         """The plan's views would come out of a pickle as separate tensors."""
@@ -121,6 +126,7 @@ class ModelEma:
                 self._blender = self._blender or self._plan(tensors)
                 self._blender.blend(tensors, decay)
             self._updates += 1
+            self._is_fitted = False
         self._calls += 1
 
     def _next_decay(self) -> float:
@@ -137,7 +143,7 @@ class ModelEma:
             return tensors
         found = ModelTensors(self._model)
         live = found.by_name()
-        problem = describe_mismatch(shapes(live), shapes(self.average())) or "; ".join(
+        problem = self._describe_mismatch(live) or "; ".join(
             f"{name} is no longer tied to {first}"
             for name, first in self._first_names.items()
             if live[name] is not live[first]
@@ -149,14 +155,22 @@ class ModelEma:
         self._tensors, self._blender = found, None
         return list(live.values())
 
+    def _describe_mismatch(self, tensors: Mapping[str, object]) -> str:
+        resizable = self._tensors.stock.resizable
+        return describe_mismatch(shapes(tensors, resizable), shapes(self._by_name(), resizable))
+
     def _plan(self, tensors: list[torch.Tensor]) -> Blender:
         pairs = []
         for position, (name, live) in enumerate(zip(self._tensors.names, tensors, strict=True)):
             if name in self._first_names:
                 continue
+            if self._average[name].shape != live.shape:
+                self._average[name] = self._copy_of(live)
             average = self._average[name] = self._average[name].to(self._device or live.device)
             is_buffer = name in self._tensors.buffer_names
-            copied = not _can_blend(average) or (is_buffer and self._copies_buffers)
+            copied = not _can_blend(average) or (
+                is_buffer and (self._copies_buffers or name in self._tensors.stock.copied)
+            )
             # A buffer may turn infinite at any time; a parameter that does so has diverged.
             guarded = not copied and (is_buffer or not (_is_finite(average) and _is_finite(live)))
             pairs.append(Pair(average, position, copied, guarded))
@@ -169,6 +183,16 @@ class ModelEma:
 
         These are the averager's own tensors, at least float32: the next update may change them.
         """
+        self._fit_buffers()
+        return self._by_name()
+
+    def _fit_buffers(self) -> None:
+        if not self._is_fitted:
+            with _untracked():
+                self._tensors.stock.fit_to(self._by_name())
+            self._is_fitted = True
+
+    def _by_name(self) -> dict[str, torch.Tensor]:
         return {
             name: self._average[self._first_names.get(name, name)] for name in self._tensors.names
         }
@@ -181,6 +205,7 @@ class ModelEma:
     def _copy_to_model(self) -> None:
         if self._updates:
             self._gather()
+            self._fit_buffers()
             _overwrite(self._tensors.by_name(), self._average)
 
     @contextmanager
@@ -190,17 +215,16 @@ class ModelEma:
         However the block ends, the live weights come back bit for bit. Blocks may nest.
         """
         self._gather()
-        places = self._tensors
-        live = places.by_name()
+        live = self._tensors.by_name()
         with _untracked():
             backup = {name: live[name].to(self._device, copy=True) for name in self._average}
         self._swaps += 1
         try:
-            self._copy_to_model()
-            yield
+            with self._tensors.keeping_bindings():
+                self._copy_to_model()
+                yield
         finally:
             self._swaps -= 1
-            places.put_back(live)
             _overwrite(live, backup)
 
     def _refuse_while_swapped(self, action: str) -> None:
@@ -224,19 +248,25 @@ class ModelEma:
             )
         calls = checked_count(state.get("calls"), "The state's calls", least=0)
         updates = checked_count(state.get("updates"), "The state's updates", least=0)
-        if problem := describe_mismatch(shapes(state["average"]), shapes(self.average())):
+        if problem := self._describe_mismatch(state["average"]):
             raise ValueError(f"The state is of another model: {problem}")
         with _untracked():
             for name, average in self._average.items():
-                average.copy_(state["average"][name])
+                if average.shape == (loaded := state["average"][name]).shape:
+                    average.copy_(loaded)
+                else:
+                    self._average[name] = loaded.to(average, copy=True)
         self._calls, self._updates, self._blender = calls, updates, None
+        self._is_fitted = not updates
 
 
 def _overwrite(live: Mapping[str, torch.Tensor], values: Mapping[str, torch.Tensor]) -> None:
     with _untracked():
         for name, source in values.items():
             target = live[name]
-            if target.layout == torch.strided and 0 in target.stride():
+            if target.shape != source.shape:
+                target.resize_(source.shape)  # As a quantisation observer does itself.
+            elif target.layout == torch.strided and 0 in target.stride():
                 # An expanded tensor refuses writes, except to one copy of what it repeats.
                 once = tuple(slice(None if stride else 1) for stride in target.stride())
                 target, source = target[once], source[once]

@@ -2,11 +2,13 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
 
-from mlconform_reference._files import remove_partial_files
+from mlconform_reference._files import lock_folder, remove_partial_files
 from mlconform_reference.ema import checkpoint_file
 from mlconform_reference.ema.checkpoint_file import CheckpointError
 from mlconform_reference.ema.hook import Hook, Priority
@@ -43,31 +45,36 @@ class CheckpointHook(Hook):
     """Writes `folder/epoch_N.pt` after each epoch, and keeps the newest `keep` (None: all)."""
 
     priority = Priority.CHECKPOINT
+    saves_checkpoints = True
 
     def __init__(self, folder: str | os.PathLike[str], *, keep: int | None = 3) -> None:
         self._folder = Path(folder)
         self._keep = None if keep is None else checked_count(keep, "keep", least=1)
 
-    def before_run(self, runner: Runner) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
+    @contextmanager
+    def around_run(self, runner: Runner) -> Iterator[None]:
+        with ExitStack() as stack:
+            if runner.rank == 0:
+                try:
+                    stack.enter_context(lock_folder(self._folder))
+                except BlockingIOError:
+                    raise CheckpointError(
+                        f"Another run is writing checkpoints to {self._folder}. Stop it, or choose "
+                        "another folder. If these are ranks of one run, give each Runner the "
+                        "model inside DistributedDataParallel."
+                    ) from None
+                remove_partial_files(self._folder, _PATTERN)
+            yield
 
     def before_epoch(self, runner: Runner) -> None:
-        if _is_first_process() and max(_by_epoch(self._folder), default=0) > runner.epoch:
+        if max(_by_epoch(self._folder), default=0) > runner.epoch:
             raise CheckpointError(
                 f"{latest_checkpoint(self._folder)} is ahead of this run, which would overwrite "
                 "it. Resume from it, move it away, or choose another folder."
             )
 
     def after_epoch(self, runner: Runner) -> None:
-        if not _is_first_process():
-            return
-        remove_partial_files(self._folder, _PATTERN)
-        runner.save(self._folder / f"epoch_{runner.epoch}.pt")
-        if self._keep:
-            for path in list(_by_epoch(self._folder).values())[: -self._keep]:
+        if runner.rank == 0:
+            runner.save(self._folder / f"epoch_{runner.epoch}.pt")
+            for path in list(_by_epoch(self._folder).values())[: -self._keep] if self._keep else ():
                 path.unlink()
-
-
-def _is_first_process() -> bool:
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return not distributed or torch.distributed.get_rank() == 0

@@ -24,11 +24,17 @@ class Hook:
     priority: int = Priority.NORMAL
     steps_optimizer: bool = False
     """Whether this hook does the training. If so, it calls `runner.count_step` after each step."""
+    saves_checkpoints: bool = False
+    """Whether this hook calls `runner.save`. A run that could not resume is then refused early."""
 
     @property
     def name(self) -> str:
         """The key of this hook's state in a checkpoint."""
         return type(self).__name__
+
+    def around_run(self, runner: "Runner") -> AbstractContextManager[object]:
+        """Is entered before `before_run`, and left however the run ends."""
+        return nullcontext()
 
     def before_run(self, runner: "Runner") -> None:
         """Comes before any checkpoint is loaded."""

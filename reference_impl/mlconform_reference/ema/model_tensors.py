@@ -5,12 +5,16 @@ tensors takes longer than averaging them.
 """
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
+
+from mlconform_reference.ema.sharding import refuse_sharded
+from mlconform_reference.ema.stock_buffers import StockBuffers
 
 _shape = operator.attrgetter("shape")
 _dtype = operator.attrgetter("dtype")
@@ -51,11 +55,20 @@ def describe_mismatch(found: Mapping[str, object], expected: Mapping[str, object
     return "; ".join(problems[:5]) + (f"; and {len(problems) - 5} more" if problems[5:] else "")
 
 
-def shapes(tensors: Mapping[str, object]) -> dict[str, object]:
+def shapes(tensors: Mapping[str, object], resizable: Collection[str] = ()) -> dict[str, object]:
     return {
-        name: tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
+        name: tuple(value.shape)
+        if isinstance(value, torch.Tensor) and name not in resizable
+        else type(value).__name__
         for name, value in tensors.items()
     }
+
+
+def describe_misfit(state: Mapping[str, object], model: nn.Module) -> str:
+    """Why `model.load_state_dict(state)` would fail. Empty if it would not."""
+    modules = model.named_modules(remove_duplicate=False)
+    resizable = StockBuffers((name and f"{name}.", module) for name, module in modules).resizable
+    return describe_mismatch(shapes(state, resizable), shapes(model.state_dict(), resizable))
 
 
 class ModelTensors:
@@ -68,6 +81,9 @@ class ModelTensors:
         self._keys: list[str] = []
         self._empty_slots: list[tuple[dict[str, Any], str]] = []
         modules = list(_walk(model))
+        refuse_sharded(model)
+        self.stock = StockBuffers(modules)
+        self._hooked = [module for _, module in modules if module._forward_pre_hooks]
         for prefix, module in modules:
             for holder in (module._parameters, module._buffers):
                 for key, tensor in holder.items():
@@ -109,7 +125,7 @@ class ModelTensors:
 
     @staticmethod
     def _forms_of(tensors: list[torch.Tensor]) -> list[list[object]]:
-        return [list(map(form, tensors)) for form in (_shape, _dtype, _device)]
+        return [list(map(form, tensors)) for form in (type, _shape, _dtype, _device)]
 
     def gather(self) -> list[torch.Tensor] | None:
         """The tensors in the order of `names`, or None if the model may have changed."""
@@ -129,7 +145,14 @@ class ModelTensors:
     def by_name(self) -> dict[str, torch.Tensor]:
         return dict(zip(self.names, self._current_tensors(), strict=True))
 
-    def put_back(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Undo any rebinding since `by_name` gave `tensors`."""
-        for name, holder, key in zip(self.names, self._holders, self._keys, strict=True):
-            holder[key] = tensors[name]
+    @contextmanager
+    def keeping_bindings(self) -> Iterator[None]:
+        """Undo any rebinding in the block, such as of the `weight` that a pruning hook makes."""
+        bindings = list(zip(self._holders, self._keys, self._current_tensors(), strict=True))
+        for holder in map(vars, self._hooked):
+            bindings += [(holder, k, v) for k, v in holder.items() if isinstance(v, torch.Tensor)]
+        try:
+            yield
+        finally:
+            for holder, key, tensor in bindings:
+                holder[key] = tensor

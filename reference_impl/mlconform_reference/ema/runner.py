@@ -9,10 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from mlconform_reference.ema import checkpoint_file
-from mlconform_reference.ema.hook import Hook
-from mlconform_reference.ema.model_tensors import describe_mismatch, shapes, unwrapped
+from mlconform_reference.ema import checkpoint_file, generators, resuming
+from mlconform_reference.ema.checkpoint_file import CheckpointError
+from mlconform_reference.ema.hook import Hook, Priority
+from mlconform_reference.ema.input_state import InputState
+from mlconform_reference.ema.model_tensors import describe_misfit, describe_mismatch, unwrapped
+from mlconform_reference.ema.ranks import Differences, Ranks
 from mlconform_reference.ema.schedules import checked_count
+from mlconform_reference.ema.sharding import refuse_sharded
 
 
 class Runner:
@@ -40,6 +44,13 @@ class Runner:
         self.loss = torch.zeros(())
         self.metrics: Any = None
         self._compute_loss = loss
+        self._inputs = InputState((), {}, ())
+        self._other_ranks: list[Differences] | None = None
+
+    @property
+    def rank(self) -> int:
+        """This process's rank under DDP, and otherwise 0."""
+        return Ranks(self.model).rank
 
     def fit(
         self,
@@ -48,33 +59,67 @@ class Runner:
         *,
         validate: Callable[[nn.Module], Any] | None = None,
         resume: str | os.PathLike[str] | None = None,
+        resume_data: bool = True,
     ) -> None:
-        """Train until `epochs` epochs are finished, counting those of the checkpoint `resume`."""
+        """Train until `epochs` epochs are finished, counting those of the checkpoint `resume`.
+
+        With `resume_data=False` the data keeps the position and the generators that it has now.
+        """
         checked_count(epochs, "epochs", least=0)
         if not any(hook.steps_optimizer for hook in self.hooks):
             raise ValueError("No hook steps the optimiser. Add an OptimizerHook.")
+        refuse_sharded(self.model)
+        ranks = Ranks(self.model)
+        others = {"model": unwrapped(self.model), "loss": self._compute_loss, "validate": validate}
+        others |= {f"hooks[{position}]": hook for position, hook in enumerate(self.hooks)}
+        self._inputs = InputState(batches, others, skip=[self, self.optimizer])
+        with ExitStack() as stack:
+            self._start(stack, ranks, resume, resume_data)
+            while self.epoch < epochs:
+                self._train_epoch()
+                self.epoch += 1
+                if validate:
+                    self.metrics = self.validate(validate)
+                self._end_epoch(ranks)
+            for hook in self.hooks:
+                hook.after_run(self)
+
+    def _start(
+        self,
+        stack: ExitStack,
+        ranks: Ranks,
+        resume: str | os.PathLike[str] | None,
+        resume_data: bool,
+    ) -> None:
+        with ranks.failing_together():
+            for hook in self.hooks:
+                stack.enter_context(hook.around_run(self))
         for hook in self.hooks:
             hook.before_run(self)
-        self._hook_states()  # Refuses a clash of names now, not at the first checkpoint.
-        if resume is not None:
-            with checkpoint_file.opened(resume) as checkpoint:
-                self._load(checkpoint)
-        while self.epoch < epochs:
-            self._train_epoch(batches)
-            self.epoch += 1
-            if validate:
-                self.metrics = self.validate(validate)
-            for hook in self.hooks:
-                hook.after_epoch(self)
-        for hook in self.hooks:
-            hook.after_run(self)
+        first_start = ranks.gather(resuming.random_fingerprints(self._inputs))[0]
+        with ranks.failing_together():
+            self._hook_states()  # Refuses a clash of names now, not at the first checkpoint.
+            if any(hook.saves_checkpoints for hook in self.hooks):
+                resuming.refuse_unresumable(self._inputs)
+            if resume is not None:
+                with checkpoint_file.opened(resume) as checkpoint:
+                    resuming.choose_for_rank(
+                        checkpoint, ranks, self._inputs, first_start, resume_data
+                    )
+                    self._load(checkpoint)
+        if len(set(steps := ranks.gather((self.epoch, self.step)))) > 1:
+            raise CheckpointError(
+                f"The ranks start from different epochs and steps: {steps}. Give all of them the "
+                "same checkpoint, on a file system that they share."
+            )
 
-    def _train_epoch(self, batches: Iterable[Any]) -> None:
+    def _train_epoch(self) -> None:
+        self._other_ranks = None
         self.model.train()
         for hook in self.hooks:
             hook.before_epoch(self)
         is_empty = True
-        for batch in batches:
+        for batch in self._inputs.epoch():
             is_empty = False
             self.loss = self._compute_loss(self.model, batch)
             for hook in self.hooks:
@@ -82,10 +127,25 @@ class Runner:
         if is_empty:
             raise ValueError(
                 f"Epoch {self.epoch + 1} has no batches. Pass something that can be iterated "
-                "again, such as a DataLoader, and is not empty."
+                "again, such as a DataLoader, and is not empty. If a checkpoint has put the data "
+                "at its end, pass resume_data=False."
             )
         for hook in self.hooks:
             hook.after_last_batch(self)
+
+    def _end_epoch(self, ranks: Ranks) -> None:
+        for hook in self.hooks:
+            if hook.priority < Priority.CHECKPOINT:
+                hook.after_epoch(self)
+        # Here and not in `save`, which then waits for nobody and may be called by one rank.
+        if ranks.count > 1:
+            if consolidate := getattr(self.optimizer, "consolidate_state_dict", None):
+                consolidate()  # A ZeroRedundancyOptimizer then gives the first rank all of it.
+            self._other_ranks = ranks.differences(self._own_state(has_optimizer=not consolidate))
+        with ranks.failing_together():
+            for hook in self.hooks:
+                if hook.priority >= Priority.CHECKPOINT:
+                    hook.after_epoch(self)
 
     def count_step(self) -> None:
         """For the hook that steps the optimiser: tell all hooks that the weights have changed."""
@@ -105,21 +165,26 @@ class Runner:
                 return function(self.model)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint atomically. Call it between epochs: it holds no data position."""
-        random = {"cpu": torch.get_rng_state()}
-        if torch.cuda.is_initialized():
-            random["cuda"] = torch.cuda.get_rng_state()
+        """Write a checkpoint atomically. Call it between epochs, and under DDP on rank 0."""
+        if Ranks(self.model).count > 1 and (self._other_ranks is None or self.rank):
+            raise CheckpointError(
+                f"Cannot write {os.fspath(path)} without the other ranks' state. Save on rank 0, "
+                "in `after_epoch` of a hook whose priority is at least Priority.CHECKPOINT."
+            )
+        counters = {"epoch": self.epoch, "step": self.step}
         checkpoint_file.write(
-            path,
-            {
-                "epoch": self.epoch,
-                "step": self.step,
-                "model": unwrapped(self.model).state_dict(),
-                "optimizer": self.optimizer.state_dict(),
-                "hooks": self._hook_states(),
-                "random": random,
-            },
+            path, counters | self._own_state() | {"ranks": self._other_ranks or []}
         )
+
+    def _own_state(self, has_optimizer: bool = True) -> dict[str, Any]:
+        data = self._inputs.state_dict()
+        return {
+            "model": unwrapped(self.model).state_dict(),
+            "optimizer": self.optimizer.state_dict() if has_optimizer else None,
+            "hooks": self._hook_states(),
+            "random": checkpoint_file.without_numpy(generators.global_states()),
+            "data": checkpoint_file.without_numpy(data),
+        }
 
     def _hook_states(self) -> dict[str, Any]:
         states = [(hook.name, hook.state_dict()) for hook in self.hooks]
@@ -131,18 +196,18 @@ class Runner:
 
     def _load(self, checkpoint: Mapping[str, Any]) -> None:
         model = unwrapped(self.model)
-        if problem := describe_mismatch(shapes(checkpoint["model"]), shapes(model.state_dict())):
+        if problem := describe_misfit(checkpoint["model"], model):
             raise ValueError(f"It is of another model: {problem}")
         # Going on without a hook's state would lose it from all later checkpoints.
         stateful = dict.fromkeys(self._hook_states())
         if problem := describe_mismatch(dict.fromkeys(checkpoint["hooks"]), stateful):
             raise ValueError(f"It was written with other hooks: {problem}")
+        if checkpoint["data"]:
+            self._inputs.load_state_dict(checkpoint_file.with_numpy(checkpoint["data"]))
         self.optimizer.load_state_dict(checkpoint["optimizer"])
         for hook in self.hooks:
             if hook.name in stateful:
                 hook.load_state_dict(checkpoint["hooks"][hook.name])
         model.load_state_dict(checkpoint["model"])
         self.epoch, self.step = checkpoint["epoch"], checkpoint["step"]
-        torch.set_rng_state(checkpoint["random"]["cpu"])
-        if "cuda" in checkpoint["random"] and torch.cuda.is_available():
-            torch.cuda.set_rng_state(checkpoint["random"]["cuda"])
+        generators.set_global_states(checkpoint_file.with_numpy(checkpoint["random"]))

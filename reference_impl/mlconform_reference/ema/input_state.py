@@ -1,0 +1,160 @@
+"""What the next epoch depends on besides the weights: random generators and the data's position."""
+
+import inspect
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, IterableDataset
+
+from mlconform_reference.ema import generators
+from mlconform_reference.ema.averager import ModelEma
+from mlconform_reference.ema.hook import Hook
+from mlconform_reference.ema.reachable import reachable
+
+_DATA = "batches"
+_OPT_OUT = "If the data is meant to change, pass resume_data=False."
+
+
+class InputState:
+    """Of `batches`, and of the generators in `others`, such as the loss, the model and the hooks.
+
+    Args:
+        skip: Objects that are not searched, since they lead to everything.
+    """
+
+    def __init__(
+        self, batches: Iterable[Any], others: Mapping[str, object], skip: Collection[object]
+    ) -> None:
+        self._batches = batches
+        self._roots = {_DATA: batches, **others}
+        # By id: a cycle with the runner would keep a DDP model's threads alive until the exit.
+        self._skip = list(map(id, skip))
+        self._has_loaded_a_position = False
+
+    def _find(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        """By path: all objects, the generators, and the data sources with a position."""
+        everything = dict(reachable(self._roots, self._skip))
+        sources: dict[str, Any] = {}
+        for path, value in everything.items():
+            if path.startswith(_DATA) and _has_position(value):
+                sources[path] = value
+        found = {path: each for path, each in everything.items() if generators.is_generator(each)}
+        return everything, found, sources
+
+    def state_dict(self) -> dict[str, Any]:
+        _, found, sources = self._find()
+        # A source answers for the sources inside it.
+        outermost = [path for path in sources if not _is_inside(path, sources)]
+        return {
+            "positions": {path: sources[path].state_dict() for path in outermost},
+            "generators": {path: generators.state_of(each) for path, each in found.items()},
+        }
+
+    def generator_states(self) -> dict[str, Any]:
+        return {path: generators.state_of(each) for path, each in self._find()[1].items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        everything, found, sources = self._find()
+        for path in state["positions"].keys() - sources.keys():
+            raise ValueError(f"It has the position of {path}, which this run lacks. {_OPT_OUT}")
+        saved = state["generators"]
+        # A source may make and drop generators of its own as it goes.
+        missing = [path for path in saved if path not in found and not _is_inside(path, sources)]
+        unsaved = [path for path in found if path not in saved and not _is_inside(path, sources)]
+        if missing and unsaved:
+            raise ValueError(
+                f"It has the random generator {missing[0]}, and this run has {unsaved[0]} in its "
+                f"place. {_OPT_OUT}"
+            )
+        try:
+            for path in missing:
+                found |= _made_again(path, saved[path], everything)
+            for path in saved.keys() & found.keys():
+                generators.set_state(found[path], saved[path])
+            for path, position in state["positions"].items():
+                sources[path].load_state_dict(position)
+        except Exception as error:
+            raise ValueError(
+                f"{path} does not take its saved state ({error}). {_OPT_OUT}"
+            ) from error
+        self._has_loaded_a_position = bool(state["positions"])
+
+    def epoch(self) -> Iterator[Any]:
+        """One pass over the batches."""
+        for _, loader in self._persistent_loaders():
+            if not _keeps_state_in_workers(loader):
+                # New workers get their seeds from the saved generators. Old ones would not.
+                loader._iterator = None
+        is_empty = True
+        if self._has_loaded_a_position:
+            self._has_loaded_a_position = False
+            found = self._find()[1].values()
+            states = generators.global_states(), list(map(generators.state_of, found))
+            for batch in self._batches:
+                is_empty = False
+                yield batch
+            if not is_empty:
+                return
+            # The position was the end of the last pass, and this source had that left to finish.
+            generators.set_global_states(states[0])
+            for generator, state in zip(found, states[1], strict=True):
+                generators.set_state(generator, state)
+        yield from self._batches
+
+    def refuse_unreachable_state(self) -> None:
+        for path, loader in self._persistent_loaders():
+            if _keeps_state_in_workers(loader):
+                raise ValueError(
+                    f"{path} has persistent workers, and their copies of its dataset keep a "
+                    "position or a random generator that no checkpoint can reach. Set "
+                    "persistent_workers=False and draw from the global generators, which each "
+                    "worker seeds anew, or set num_workers=0."
+                )
+
+    def _persistent_loaders(self) -> list[tuple[str, Any]]:
+        return [
+            (path, value)
+            for path, value in reachable({_DATA: self._batches}, self._skip)
+            if issubclass(type(value), DataLoader) and getattr(value, "persistent_workers", False)
+        ]
+
+
+def _has_position(value: object) -> bool:
+    kind = type(value)
+    if issubclass(kind, nn.Module | Optimizer | LRScheduler | Hook | ModelEma):
+        return False
+    save, load = (getattr(kind, name, None) for name in ("state_dict", "load_state_dict"))
+    if not (inspect.isfunction(save) and callable(load)):
+        return False
+    # Loaded at an epoch's end, torchdata's state gives the later epochs another shuffle. The
+    # sampler, dataset and generator in such a loader are found by themselves.
+    if issubclass(kind, DataLoader) and save.__module__.startswith("torchdata."):
+        return False
+    try:
+        inspect.signature(save).bind(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _is_inside(path: str, owners: Iterable[str]) -> bool:
+    return any(path.startswith((f"{owner}.", f"{owner}[")) for owner in owners)
+
+
+def _made_again(path: str, state: Any, everything: Mapping[str, Any]) -> dict[str, Any]:
+    """A generator that its owner makes on first use, and so does not have yet."""
+    owner, _, name = path.rpartition(".")
+    if owner not in everything or getattr(everything[owner], name, None) is not None:
+        return {}
+    setattr(everything[owner], name, generator := generators.generator_for(state))
+    return {path: generator}
+
+
+def _keeps_state_in_workers(loader: DataLoader[Any]) -> bool:
+    copied = reachable({"dataset": loader.dataset, "collate_fn": loader.collate_fn}, [id(loader)])
+    return isinstance(loader.dataset, IterableDataset) or any(
+        generators.is_generator(value) or _has_position(value) for _, value in copied
+    )

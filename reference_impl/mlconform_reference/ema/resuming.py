@@ -1,0 +1,57 @@
+"""Whether a run could be resumed, and which part of a checkpoint each rank resumes with."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from mlconform_reference.ema import checkpoint_file, generators
+from mlconform_reference.ema.input_state import InputState
+from mlconform_reference.ema.ranks import Ranks, fingerprint, take_over
+
+
+def refuse_unresumable(inputs: InputState) -> None:
+    """Before the first step, so that no epoch is trained that cannot be saved."""
+    inputs.refuse_unreachable_state()
+    positions = None
+    # A source may have no state to give until it has been read.
+    with contextlib.suppress(Exception):
+        positions = inputs.state_dict()["positions"]
+    if positions:
+        checkpoint_file.refuse_unloadable(checkpoint_file.without_numpy(positions))
+
+
+def random_fingerprints(inputs: InputState) -> dict[str, Any]:
+    states = generators.global_states() | inputs.generator_states()
+    return {name: fingerprint(state) for name, state in states.items()}
+
+
+def choose_for_rank(
+    checkpoint: dict[str, Any],
+    ranks: Ranks,
+    inputs: InputState,
+    first_ranks_start: Mapping[str, Any],
+    resume_data: bool,
+) -> None:
+    """Leave in `checkpoint` what this rank is to load.
+
+    Args:
+        first_ranks_start: The `random_fingerprints` of rank 0, before it loaded anything.
+    """
+    saved_count = 1 + len(checkpoint["ranks"])
+    if 0 < ranks.rank < saved_count:
+        take_over(checkpoint, checkpoint["ranks"][ranks.rank - 1])
+    if not resume_data:
+        checkpoint["data"] = None
+    data = checkpoint["data"] or {"positions": {}, "generators": {}}
+    if data["positions"] and ranks.count != saved_count:
+        raise ValueError(
+            f"Its positions in the data are those of {saved_count} rank(s), and this run has "
+            f"{ranks.count}. Resume with as many, or pass resume_data=False."
+        )
+    if ranks.rank >= saved_count:
+        # A new rank shares with rank 0 only the generators that the script has seeded alike.
+        own = generators.global_states() | inputs.generator_states()
+        for name, state in own.items():
+            for saved in (checkpoint["random"], data["generators"]):
+                if name in saved and fingerprint(state) != first_ranks_start.get(name):
+                    saved[name] = state
