@@ -73,8 +73,8 @@ def test_a_comma_in_an_override_can_be_part_of_a_value():
 
 
 def test_a_config_of_a_later_format_is_refused():
-    with pytest.raises(ConfigError, match="has format 2"):
-        load_config(VideoExperiment, [], {"format": 2})
+    with pytest.raises(ConfigError, match="has format 3"):
+        load_config(VideoExperiment, [], {"format": 3})
 
 
 def test_a_damaged_record_is_named(damaged_video_records, tmp_path):

@@ -1,172 +1,163 @@
 """From a section's defaults, files and overrides to a checked config."""
 
-import difflib
-import json
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
-from pydantic_core import to_json
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
+from pydantic_core import PydanticSerializationError, to_json
 
+from mlconform_reference._config.errors import SettingsError, excerpt, shortened
+from mlconform_reference._config.foreign_keys import ForeignKey
+from mlconform_reference._config.merging import Merged, dotted_keys
+from mlconform_reference._config.parsing import parse_override, parse_value, read_file
 from mlconform_reference._config.section import Section
+from mlconform_reference._config.unquoted import as_text, meant
 
-FORMAT = 1
+__all__ = ["FORMAT", "SettingsError", "defaults", "load_layers", "parse_value", "settings_of"]
+
+FORMAT = 2
+
+_MOST_EXPLAINED = 20
+_MOST_CHARACTERS_OF_NAMES = 6000
 
 _Section = TypeVar("_Section", bound=Section)
-_KEY = r"[\w.]+\s*="
-_FILE_SUFFIXES = (".yaml", ".yml", ".json")
-
-
-class SettingsError(Exception):
-    """Its message names the key or the file."""
-
-
-class _Table(dict[str, Any]):
-    """A setting whose default is an empty dict. Its keys are the user's."""
-
-
-def _with_tables(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {name: _with_tables(inner) for name, inner in value.items()} or _Table()
 
 
 def load_layers(
     kind: type[_Section],
     files: Iterable[str | os.PathLike[str]],
     overrides: Iterable[str | Mapping[str, Any]],
+    *,
+    foreign: Mapping[str, ForeignKey] | None = None,
 ) -> _Section:
     """Each file wins over the defaults and the files before it, and each override over all."""
-    settings = _with_tables(defaults(kind))
-    origins: dict[str, str] = {}
-    layers = [(str(path), _read(Path(path))) for path in files]
-    layers += [("the override", _parse_override(override)) for override in overrides]
-    for origin, layer in layers:
-        if not isinstance(layer, Mapping):
-            raise SettingsError(f"{origin} holds {layer!r}, and not keys with values.")
-        if (version := layer.get("format", FORMAT)) != FORMAT:
-            raise SettingsError(
-                f"{origin} has format {version!r}, and this version reads format {FORMAT}."
-            )
-        for key, value in layer.items():
-            if key != "format":
-                _assign(settings, str(key), value, origin, origins)
-    try:
-        # As JSON, since that is the only form in which a file can give a tuple, a path or an enum.
-        return kind.model_validate_json(to_json(settings, fallback=repr))
-    except ValidationError as error:
-        raise SettingsError("\n".join(_problems(error, settings, origins))) from None
+    layers = [(str(path), read_file(Path(path))) for path in files]
+    layers += [("the override", parse_override(override)) for override in overrides]
+    layers = [(name, _in_current_format(layer, name)) for name, layer in layers]
+
+    def merge(final: Callable[[str], Any] | None) -> Merged:
+        merged = Merged(defaults(kind), foreign or {}, final)
+        for name, layer in layers:
+            merged.add(layer, name)
+        return merged
+
+    # What a foreign key stands for can depend on a setting that comes after it.
+    merged = merge(merge(None).setting if foreign else None)
+    config = _validated(kind, merged)
+    if config is None or merged.problems:
+        raise SettingsError(_report(merged.problems))
+    return config
 
 
 def defaults(kind: type[Section]) -> dict[str, Any]:
     try:
-        return kind().model_dump(mode="json")
+        return settings_of(kind())
     except ValidationError as error:
         key = ".".join(map(str, error.errors()[0]["loc"]))
         raise SettingsError(f"{kind.__name__} needs a valid default for {key}.") from None
 
 
-def _read(path: Path) -> Any:
-    try:
-        content = path.expanduser().read_bytes()
-    except OSError as error:
-        raise SettingsError(f"Cannot read the config {path}: {error.strerror}.") from None
-    parsed = _parse(content, str(path))
-    return {} if parsed is None else parsed
+def settings_of(section: Section) -> dict[str, Any]:
+    """As JSON would hold them, but for the untyped settings, which are given as they are."""
+    settings = section.model_dump(mode="json")
+    for name, field in type(section).model_fields.items():
+        if isinstance(value := getattr(section, name), Section):
+            settings[name] = settings_of(value)
+        elif _is_untyped(field.annotation):
+            settings[name] = value
+    return settings
 
 
-def _parse(content: str | bytes, origin: str) -> Any:
-    # JSON first: YAML refuses the tabs that may indent it.
-    try:
-        return json.loads(content, object_pairs_hook=_without_repeats)
-    except ValueError:
-        pass
-    try:
-        return YAML(typ="safe", pure=True).load(content)
-    except (YAMLError, ValueError) as error:
-        raise SettingsError(f"{origin} is not valid YAML or JSON: {error}") from None
+def _in_current_format(layer: Any, name: str) -> Mapping[Any, Any]:
+    if not isinstance(layer, Mapping):
+        raise SettingsError(f"{name} holds {excerpt(layer)}, and not keys with values.")
+    settings = dict(layer)
+    if (version := settings.pop("format", FORMAT)) not in (1, FORMAT):
+        raise SettingsError(
+            f"{name} has format {excerpt(version)}, and this version reads up to format {FORMAT}."
+        )
+    # Format 1 was written with no quotes around a text such as "no".
+    return dict(as_text(settings)) if version == 1 else settings
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(unique := dict(pairs)) < len(pairs):
-        raise ValueError("The YAML parser names the repeated key.")
-    return unique
+def _is_untyped(annotation: Any) -> bool:
+    """Any, or a dict or list of it. Nothing says there what a value should be."""
+    if annotation in (Any, dict, list):
+        return True
+    return get_origin(annotation) is not tuple and any(map(_is_untyped, get_args(annotation)))
 
 
-def _parse_override(override: str | Mapping[str, Any]) -> Any:
-    if not isinstance(override, str):
-        return override
-    text = override.strip()
-    if not text:
-        return {}
-    if os.path.isfile(text):  # noqa: PTH113 (Path raises for a name that is too long)
-        return _read(Path(text))
-    if re.match(_KEY, text):
-        # A comma that no key follows is part of a value, as in a list of paths.
-        pairs = (part.partition("=") for part in re.split(rf",\s*(?={_KEY})", text.rstrip(",")))
-        return {key.strip(): parse_value(value.strip()) for key, _, value in pairs}
-    if text.endswith(_FILE_SUFFIXES) and ": " not in text:
-        return _read(Path(text))
-    return _parse(text, "The override")
+def _validated(kind: type[_Section], merged: Merged) -> _Section | None:
+    """Each unquoted word is read for its meaning, and as text where its setting refuses that."""
+    refused: dict[str, Any] = {}
+    for is_last in (False, True):
+        doubts: dict[str, list[str]] = {}
+        settings = _read_words(kind(), merged.settings, "", refused, doubts)
+        try:
+            # As JSON, since only in that form can a file give a tuple, a path or an enum.
+            config = _with_untyped(kind.model_validate_json(_json(settings)), settings)
+            refused = {}
+        except ValidationError as error:
+            config, refused = None, dict(_by_key(error, settings))
+        if is_last or not refused:
+            break
+    for key, messages in doubts.items():
+        for message in messages:
+            merged.refuse(key, message)
+    for key, problem in refused.items():
+        reason = shortened(problem["msg"].removeprefix("Value error, "), 300)
+        found = shortened(key) or "The config"
+        if origin := merged.origins.get(key):
+            key = origin.written
+            found = f"{shortened(key)} in {origin.layer} is {excerpt(problem['input'])}"
+        merged.refuse(key, f"{found}: {reason[:1].lower()}{reason[1:]}.")
+    return config
 
 
-def parse_value(text: str) -> Any:
-    try:
-        value = _parse(text, "The override")
-    except SettingsError:
-        return text  # such as *.tfrecord, which YAML takes for an alias
-    # A path keeps a "#" or a ": " that YAML would act on.
-    is_plain_text = isinstance(value, str) and text[0] not in "'\""
-    return text if is_plain_text or not text else value
-
-
-def _assign(
-    settings: dict[str, Any], key: str, value: Any, origin: str, origins: dict[str, str]
-) -> None:
-    parent = settings
-    current: Any = settings
-    for part in key.split("."):
-        if not isinstance(current, _Table) and not (isinstance(current, dict) and part in current):
-            raise SettingsError(_unknown_key(key, origin, settings))
-        parent, current = current, current.get(part)
-    if isinstance(parent, _Table) or not isinstance(current, dict):
-        parent[part] = value
-        origins[key] = origin
-    elif isinstance(value, Mapping):
-        for name, inner in value.items():
-            _assign(settings, f"{key}.{name}", inner, origin, origins)
-    elif value is not None:  # None is a heading with all its lines commented out.
-        keys = ", ".join(current) or "keys with values"
-        raise SettingsError(f"{key} in {origin} is {value!r}, but it is a section: {keys}.")
-
-
-def _keys(settings: Mapping[str, Any]) -> Iterator[str]:
+def _read_words(
+    section: Section,
+    settings: Mapping[str, Any],
+    prefix: str,
+    texts: Collection[str],
+    doubts: dict[str, list[str]],
+) -> dict[str, Any]:
+    read = {}
     for name, value in settings.items():
-        yield name
-        if isinstance(value, dict):
-            yield from (f"{name}.{key}" for key in _keys(value))
+        key, field = prefix + name, type(section).model_fields.get(name)
+        if isinstance(inner := getattr(section, name, None), Section) and isinstance(value, dict):
+            read[name] = _read_words(inner, value, f"{key}.", texts, doubts)
+        elif field and _is_untyped(field.annotation):
+            read[name] = meant(value, key, doubts.setdefault(key, []))
+        elif any(f"{each}.".startswith(f"{key}.") for each in texts):
+            read[name] = as_text(value)
+        else:
+            read[name] = meant(value, key, [])
+    return read
 
 
-def _unknown_key(key: str, origin: str, settings: Mapping[str, Any]) -> str:
-    def likeness(candidate: str) -> float:
-        # The last part counts most, so that a key in the wrong section is found.
-        names = key.rpartition(".")[2], candidate.rpartition(".")[2]
-        whole = difflib.SequenceMatcher(a=key, b=candidate).ratio()
-        return whole + 2 * difflib.SequenceMatcher(None, *names).ratio()
-
-    nearest = max(_keys(settings), key=likeness)
-    return f"Unknown key {key!r} in {origin}. The nearest valid key is {nearest!r}."
+def _json(settings: Mapping[str, Any]) -> bytes:
+    try:
+        return to_json(settings, fallback=repr, bytes_mode="base64")
+    except PydanticSerializationError as error:
+        raise SettingsError(f"A setting cannot be read: {shortened(str(error), 300)}.") from None
 
 
-def _problems(
-    error: ValidationError, settings: Mapping[str, Any], origins: Mapping[str, str]
-) -> Iterator[str]:
-    keys = set(_keys(settings))
+def _with_untyped(section: _Section, settings: Mapping[str, Any]) -> _Section:
+    """JSON has turned their integer keys into text, and their tuples into lists."""
+    exact = {}
+    for name, field in type(section).model_fields.items():
+        if isinstance(value := getattr(section, name), Section) and name in settings:
+            exact[name] = _with_untyped(value, settings[name])
+        elif _is_untyped(field.annotation) and name in settings:
+            is_as_given = _json({name: value}) == _json({name: settings[name]})
+            exact[name] = settings[name] if is_as_given else value  # or a validator changed it
+    return section.model_copy(update=exact)
+
+
+def _by_key(error: ValidationError, settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    keys = set(dotted_keys(settings))
     seen = set()
     for problem in error.errors():
         key = ".".join(map(str, problem["loc"]))
@@ -175,7 +166,12 @@ def _problems(
             key = key.rpartition(".")[0]
         if key not in seen:
             seen.add(key)
-            reason = problem["msg"].removeprefix("Value error, ")
-            reason = reason[0].lower() + reason[1:]
-            found = f" in {origins[key]} is {problem['input']!r}" if key in origins else ""
-            yield f"{key or 'The config'}{found}: {reason}."
+            yield key, problem
+
+
+def _report(problems: Sequence[tuple[str, Callable[[], str]]]) -> str:
+    lines = [message() for _, message in problems[:_MOST_EXPLAINED]]
+    if rest := dict.fromkeys(shortened(key) for key, _ in problems[_MOST_EXPLAINED:]):
+        names = shortened(", ".join(rest), _MOST_CHARACTERS_OF_NAMES)
+        lines.append(f"{len(rest)} more key(s) are refused: {names}")
+    return "\n".join(lines)
