@@ -14,6 +14,7 @@ ROOTS = [
     Path(__file__).parent,
     *(Path(__file__).parents[2] / name for name in ("reference_impl", "fixtures")),
 ]
+STORED = Path(__file__).parent / "stored/format-1/collector"
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, ROOTS))}
 
 

@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from collector_jobs import start_python
+from collector_jobs import STORED, start_python
 from mlconform_reference._files import lock_folder
 from mlconform_reference.collector import BestTrajectories, RewardStats, parse_example
 from mlconform_reference.collector.inlining.cli import main
@@ -168,6 +168,7 @@ def test_a_compiler_that_hangs_before_it_opens_the_channel_is_stopped(collect, t
         ("--policy=absent.py:f", "Cannot load the policy"),
         ("--policy=json:decide", "json has no function 'decide'"),
         ("--rounds=0", "--rounds is 0"),
+        ("--replace-flag=-Oz", "Give FLAG=VALUE"),
         ("--decay=2", "decay is 2.0"),
         ("--output=corpus/unit0.c.bc", "Cannot write to"),
     ],
@@ -182,6 +183,101 @@ def test_a_wrong_call_is_named(collect, flag, message):
 def test_a_second_run_in_one_folder_is_refused(collect, tmp_path):
     with lock_folder(tmp_path / "out"):
         assert collect() == (2, "", "error: Another run is writing to out.\n")
+
+
+def test_a_second_build_in_one_folder_is_refused(collect, c_sources, tmp_path, capsys):
+    with lock_folder(tmp_path / "corpus"):
+        assert main(["build", "corpus", str(c_sources)]) == 2
+
+    assert capsys.readouterr().err == "error: Another run is writing to corpus.\n"
+
+
+@pytest.mark.parametrize(
+    "name", ["corpus/corpus_description.json", "out/best.json", "out/pass.json"]
+)
+def test_a_deeply_nested_file_ends_the_command_with_status_2(collect, tmp_path, name):
+    (tmp_path / "out").mkdir()
+    (tmp_path / name).write_text("[" * 5000 + "]" * 5000)
+
+    status, _, said = collect()
+
+    assert status == 2
+    assert f"{name} is nested beyond" in said
+
+
+def test_a_pass_goes_on_in_the_next_command(collect):
+    flags = "--sampler=without-replacement", "--round-size=2", "--seed=0"
+
+    names = [name for _ in range(6) for name in sizes(collect(*flags)[1])]
+
+    assert len(names) == 12
+    assert len(set(names[:6])) == len(set(names[6:])) == 6
+
+
+def test_a_collection_goes_on_from_files_of_format_1(collect, tmp_path):
+    shutil.rmtree("corpus")
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    version = "Debian clang version 19.1.7 (3~deb12u1)"  # which is part of the stored keys
+    (clang := tmp_path / "clang").write_text(
+        f'#!/bin/sh\n[ "$1" = --version ] && exec echo "{version}"\nexec clang-19 "$@"\n'
+    )
+    clang.chmod(0o755)
+    ((key, _),) = RewardStats.load("out/stats.json")["b.c"].items()
+
+    status, printed, _ = collect(f"--clang={clang}", "--policy=always")
+
+    heuristic, policy = sizes(printed)["b.c"]
+    assert (status, heuristic) == (0, 242)
+    due = pytest.approx((242, 0.8 * 243.8 + 0.2 * policy))
+    assert RewardStats.load("out/stats.json")["b.c"] == {key: due}
+    assert [*BestTrajectories.load("out/best.json")["a.c"].values()] == [(258, (1, 0, 0, 0))]
+    first, _ = sorted(tmp_path.glob("out/round-*"))
+    assert first.read_bytes() == (STORED / "out/round-00001.tfrecord").read_bytes()
+
+
+@pytest.fixture
+def profiled(collect, tmp_path):
+    """A corpus of one module, whose override names a profile. It gives the size that is due."""
+    (tmp_path / "hot.c").write_text(
+        "int sink(int);\n"
+        "int step(int n) { return sink(n) * sink(n + 1) + sink(n + 2) * sink(n + 3); }\n"
+        "int entry(int n) {\n  return step(n) + 1;\n}\n"
+    )
+    (tmp_path / "hot.afdo").write_text("entry:100000:1000\n 1: 1000\n 1: step:90000\n  0: 90000\n")
+    (tmp_path / "cold.afdo").write_text("entry:1000:1000\n 1: 1000\n")
+    flags = ["-Oz", "-c", "-fprofile-sample-use=hot.afdo"]
+    front_end = ["-gline-tables-only", "-emit-llvm", "-Xclang", "-disable-llvm-passes"]
+    subprocess.run(["clang-19", *flags, *front_end, "hot.c", "-o", "corpus/hot.bc"], check=True)
+    override = [*flags, "--warning-suppression-mappings=absent.txt"]
+    description = {"modules": ["hot"], "has_thinlto": False, "global_command_override": override}
+    (tmp_path / "corpus/corpus_description.json").write_text(json.dumps(description))
+
+    def size(profile):
+        command = ["clang-19", *flags, f"-fprofile-sample-use={profile}", "corpus/hot.bc"]
+        subprocess.run([*command, "-o", "plain.o"], check=True)
+        return int(subprocess.check_output(["llvm-size-19", "plain.o"]).split()[6])
+
+    return size
+
+
+def test_a_profile_is_used_and_a_changed_one_starts_new_stats(collect, profiled):
+    hot, cold = profiled("hot.afdo"), profiled("cold.afdo")
+    assert hot != cold
+
+    assert sizes(collect()[1])["hot"][0] == hot
+    shutil.copy("cold.afdo", "hot.afdo")
+    assert sizes(collect()[1])["hot"][0] == cold
+
+
+def test_an_absent_profile_is_named_and_can_be_replaced(collect, profiled, tmp_path):
+    (tmp_path / "hot.afdo").rename("moved.afdo")
+
+    status, _, said = collect()
+    printed = collect("--replace-flag=-fprofile-sample-use=moved.afdo")[1]
+
+    assert status == 1
+    assert "hot.afdo" in said
+    assert sizes(printed)["hot"][0] == profiled("moved.afdo")
 
 
 def test_building_adds_what_compiles(collect, tmp_path, capsys):

@@ -1,6 +1,5 @@
 """What the contract does not see of a round: formats, errors, and the parts on their own."""
 
-import json
 import math
 import sys
 import threading
@@ -160,31 +159,6 @@ def test_stats_and_best_go_on_from_their_files(dummy_corpus, tmp_path):
     assert best["module-00003"] == {"main": Best(80, (1,))}
 
 
-def test_files_of_format_1_open(tmp_path):
-    entry = '{"format": 1, "kind": "%s", "modules": {"a": {"k": %s}}}'
-    (tmp_path / "stats").write_text(entry % ("reward stats", '{"default": 3, "average": 2.5}'))
-    (tmp_path / "best").write_text(entry % ("best trajectories", '{"cost": 2, "actions": [1, 0]}'))
-
-    assert RewardStats.load(tmp_path / "stats") == {"a": {"k": Stat(3, 2.5)}}
-    assert BestTrajectories.load(tmp_path / "best") == {"a": {"k": Best(2, (1, 0))}}
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("{", "is damaged"),
-        ('{"format": 2}', "has format 2"),
-        ('{"format": 1, "kind": "best trajectories"}', "holds best trajectories"),
-        ('{"format": 1, "kind": "reward stats", "modules": {"a": {"k": {"default": NaN}}}}', "nan"),
-    ],
-)
-def test_a_bad_file_of_stats_is_named(tmp_path, text, message):
-    (tmp_path / "stats.json").write_text(text)
-
-    with pytest.raises(CollectorError, match=rf"stats\.json .*{message}"):
-        RewardStats.load(tmp_path / "stats.json")
-
-
 def test_a_failed_save_keeps_the_old_file(tmp_path):
     def records():
         yield b"new"
@@ -197,38 +171,6 @@ def test_a_failed_save_keeps_the_old_file(tmp_path):
         write_tfrecords(tmp_path / "round", records())
 
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
-
-
-@pytest.mark.parametrize(
-    ("description", "message"),
-    [
-        (None, "Cannot read"),
-        ("{", "not valid JSON"),
-        ("[]", "must be an object"),
-        ('{"modules": "a"}', "list of names"),
-        ('{"modules": []}', "lists no module"),
-        ('{"modules": ["a", "a"]}', "'a' twice"),
-        ('{"modules": ["a"], "has_thinlto": "no"}', "true or false"),
-        ('{"modules": ["a"], "global_command_override": ["<UNSPECIFIED>"]}', "filled in"),
-    ],
-)
-def test_a_bad_description_is_named(tmp_path, description, message):
-    if description:
-        (tmp_path / "corpus_description.json").write_text(description)
-
-    with pytest.raises(CollectorError, match=message) as caught:
-        Corpus(tmp_path)
-
-    assert "corpus_description.json" in str(caught.value)
-
-
-def test_thinlto_and_an_override_are_read(tmp_path):
-    write_corpus(tmp_path, {"deep/a.b": b"code"})
-    (tmp_path / "deep/a.b.thinlto.bc").write_bytes(b"index")
-    description = {"modules": ["deep/a.b"], "has_thinlto": True, "global_command_override": ["-c"]}
-    (tmp_path / "corpus_description.json").write_text(json.dumps(description))
-
-    assert Corpus(tmp_path).load("deep/a.b") == ("deep/a.b", b"code", ("-c",), b"index")
 
 
 @pytest.mark.parametrize(

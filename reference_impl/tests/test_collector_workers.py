@@ -34,10 +34,10 @@ from mlconform_reference.collector import (
 from mlconform_reference.collector.backends.dask import DaskBackend
 
 
-def local_cluster():
+def local_cluster(workers=2):
     """Dask's workers are processes of their own here."""
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
-    return LocalCluster(n_workers=2, threads_per_worker=1, **options)
+    return LocalCluster(n_workers=workers, threads_per_worker=1, **options)
 
 
 @pytest.fixture(scope="module")
@@ -219,6 +219,80 @@ def test_a_retired_dask_worker_costs_one_job(dummy_corpus, tmp_path):
 
         assert failure.module == "module-00007"
         assert_all_end(tmp_path)
+
+
+@pytest.fixture
+def fixed_port():
+    """A client, and a function that puts a new worker in the place of the one on a fixed port."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    address, workers = f"tcp://127.0.0.1:{port}", []
+
+    def end_worker():
+        for worker in workers:
+            worker.kill()
+            worker.wait()
+
+    def restart(threads=1):
+        end_worker()
+        eventually(lambda: address not in client.nthreads())
+        flags = "--host=127.0.0.1", f"--worker-port={port}", f"--nthreads={threads}"
+        flags += "--no-nanny", "--no-dashboard", "--dashboard-address=127.0.0.1:0"
+        workers.append(start_python("-m", "dask", "worker", cluster.scheduler_address, *flags))
+        eventually(lambda: client.nthreads().get(address) == threads)
+
+    with (
+        local_cluster(workers=0) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        try:
+            restart()
+            yield client, restart
+        finally:
+            end_worker()
+
+
+def test_a_dask_worker_that_restarts_on_its_port_is_a_new_one(dummy_corpus, tmp_path, fixed_port):
+    def meet(task):
+        note_pid(tmp_path)
+        eventually(lambda: len(noted(tmp_path)) == 2)
+
+    client, restart = fixed_port
+    with Collector(Corpus(dummy_corpus), obey, round_size=4, backend=DaskBackend(client)) as opened:
+        assert not opened.collect(idle).failures
+
+        restart(threads=2)
+
+        assert len(opened.collect(meet).results) == 4
+
+
+def test_a_retired_dask_workers_job_is_not_run_again_on_its_port(
+    dummy_corpus, tmp_path, fixed_port
+):
+    def policy(task):
+        if (tmp_path / "began").exists():
+            note_pid(tmp_path)
+            if len(noted(tmp_path)) == 1:
+                time.sleep(3600)
+        (tmp_path / "began").touch()
+
+    def retire(done, total):
+        if done == 1:
+            eventually(lambda: noted(tmp_path))
+            (address,) = client.nthreads()
+            client.cluster.scale(1)  # Dask moves the data there, and so keeps the task.
+            client.wait_for_workers(2, timeout=60)
+            assert client.retire_workers([address])
+            restart()
+
+    client, restart = fixed_port
+    with Collector(Corpus(dummy_corpus), obey, round_size=2, backend=DaskBackend(client)) as opened:
+        (failure,) = opened.collect(policy, progress=retire).failures
+
+        assert "was lost" in failure.message
+        assert len(noted(tmp_path)) == 1
+        assert not opened.collect(idle).failures
 
 
 def test_a_frozen_dask_worker_costs_one_job(dummy_corpus, tmp_path, cluster, monkeypatch):

@@ -1,8 +1,9 @@
 """The cheapest actions seen so far."""
 
+import math
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from mlconform_reference.collector import stored
 
@@ -29,14 +30,16 @@ class BestTrajectories(dict[str, dict[str, Best]]):
                 self.offer(module, key, candidate)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        stored.save(path, _KIND, self)
+        stored.save_table(path, _KIND, self)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        return cls(stored.load(path, _KIND, _entry))
+        return cls(stored.load_table(path, _KIND, Best._fields, _entry))
 
 
-def _entry(fields: Mapping[str, Any]) -> Best:
-    if not all(isinstance(action, int | float) for action in fields["actions"]):
-        raise ValueError("an action is not a number")
-    return Best(stored.as_cost(fields["cost"]), tuple(fields["actions"]))
+def _entry(cost: object, actions: object) -> Best:
+    if not isinstance(actions, list) or not all(
+        isinstance(action, int | float) and math.isfinite(action) for action in actions
+    ):
+        raise ValueError("the actions are not a list of finite numbers")
+    return Best(stored.as_cost(cost), tuple(actions))

@@ -1,7 +1,7 @@
 """Which modules a round gets."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from random import Random
 
 from mlconform_reference.collector.corpus import Module
@@ -21,14 +21,17 @@ def stratified(modules: Sequence[Module], count: int, random: Random) -> list[Mo
 
 
 class WithoutReplacement:
-    """Shuffled passes over the corpus. What is left after the last full round is passed over."""
+    """Shuffled passes over the corpus. A pass ends when it has no full round left."""
 
-    def __init__(self) -> None:
+    def __init__(self, sampled: Iterable[str] = ()) -> None:
+        """To go on with a pass, give the names of the modules that it has had."""
+        self._sampled = set(sampled)
         self._left: list[Module] | None = None
 
     def __call__(self, modules: Sequence[Module], count: int, random: Random) -> list[Module]:
         if self._left is None:
-            self._left = random.sample(modules, len(modules))
+            left = [module for module in modules if module.name not in self._sampled]
+            self._left, self._sampled = random.sample(left, len(left)), set()
         if len(self._left) < count:
             self._left = None
             raise CorpusExhausted(f"This pass over {len(modules)} modules has no round left.")

@@ -27,9 +27,12 @@ class RewardStats(dict[str, dict[str, Stat]]):
     """By module, and then by key."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        stored.save(path, _KIND, self)
+        stored.save_table(path, _KIND, self)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        cost = stored.as_cost
-        return cls(stored.load(path, _KIND, lambda f: Stat(cost(f["default"]), cost(f["average"]))))
+        return cls(stored.load_table(path, _KIND, Stat._fields, _entry))
+
+
+def _entry(default: object, average: object) -> Stat:
+    return Stat(stored.as_cost(default), stored.as_cost(average))

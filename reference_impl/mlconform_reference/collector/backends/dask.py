@@ -1,6 +1,9 @@
 """Workers on the machines of a Dask cluster. It needs the extra `dask`."""
 
+from __future__ import annotations  # Future takes a type only since Dask 2025.11.
+
 import contextlib
+import math
 import queue
 import time
 from collections import deque
@@ -29,11 +32,16 @@ _LOOK_FOR_SITES_SECONDS = 1.0
 class _Site:
     """A Dask worker. If it dies, what it holds is lost, and Dask then ends its tasks."""
 
+    identity: str
+    """Unlike the address, it is not that of a worker which takes this one's place."""
     address: str
     threads: int
     function: Future[Any]
     """Its key is the lease on our processes there."""
     shared: Future[Any] | None = None
+
+    def order(self, number: int, task: object = None, timeout: float = math.inf) -> dask_host.Order:
+        return dask_host.Order(self.identity, str(self.function.key), number, task, timeout)
 
 
 class _Running(NamedTuple):
@@ -50,6 +58,7 @@ class DaskBackend(Backend):
         self._scheduler = scheduler
         self._function: bytes | None = None
         self._sites: dict[str, _Site] = {}
+        """By identity."""
         self._number = 0
         self._queue: deque[tuple[int, object]] = deque()
         self._running: dict[Future[Any], _Running] = {}
@@ -64,7 +73,7 @@ class DaskBackend(Backend):
             self._find_sites()
             self._client.gather(
                 [
-                    self._at(site, dask_host.Order(str(site.function.key), 0).warm_up)
+                    self._at(site, site.order(0).warm_up)
                     for site in self._sites.values()
                     for _ in range(site.threads)
                 ]
@@ -105,7 +114,7 @@ class DaskBackend(Backend):
             # Only now, since a job that brought the worker down would take this answer with it.
             self._feed(site)
         except Exception as error:
-            self._sites.pop(site.address, None)
+            self._sites.pop(site.identity, None)
             return [
                 Answer(
                     position, "failed", f"{self._loss(f'The Dask worker {site.address}')} {error}"
@@ -116,15 +125,15 @@ class DaskBackend(Backend):
     def _abandon_silent_sites(self) -> list[Answer]:
         present: Collection[str] = ()
         with contextlib.suppress(Exception):
-            present = self._client.nthreads()
+            present = self._workers()
         answers = []
         for future, (position, site, given_up_at) in list(self._running.items()):
             if not future.done() and (
-                site.address not in present or time.monotonic() > given_up_at
+                site.identity not in present or time.monotonic() > given_up_at
             ):
                 del self._running[future]
                 future.release()
-                self._sites.pop(site.address, None)
+                self._sites.pop(site.identity, None)
                 answers.append(
                     Answer(position, "failed", self._loss(f"The Dask worker {site.address}"))
                 )
@@ -161,19 +170,23 @@ class DaskBackend(Backend):
             if self._client is not self._scheduler:
                 self._client.close()
 
+    def _workers(self) -> dict[str, tuple[str, int]]:
+        workers: dict[str, tuple[str, int]] = self._client.run_on_scheduler(dask_host.list_workers)
+        return workers
+
     def _find_sites(self) -> None:
         try:
-            if not (threads := self._client.nthreads()):
+            if not (workers := self._workers()):
                 self._client.wait_for_workers(1, timeout=_JOIN_SECONDS)
-                threads = self._client.nthreads()
+                workers = self._workers()
         except Exception as error:
             raise CollectorError(f"The Dask cluster has no worker to offer: {error}") from error
         known, self._sites = self._sites, {}
-        for address, count in threads.items():
-            if address in known:
-                self._sites[address] = known[address]
+        for identity, (address, threads) in workers.items():
+            if identity in known and known[identity].function.status == "finished":
+                self._sites[identity] = known[identity]
             elif self._function and (function := self._send(self._function, address)):
-                self._sites[address] = _Site(address, count, function)
+                self._sites[identity] = _Site(identity, address, threads, function)
         if not self._sites:
             raise CollectorError("None of the Dask cluster's workers can be reached.")
 
@@ -183,23 +196,23 @@ class DaskBackend(Backend):
                 data, workers=[address], hash=False, direct=False, timeout=_STOP_SECONDS
             )
         except Exception:
-            self._sites.pop(address, None)
             return None
         return sent
 
     def _feed(self, site: _Site) -> None:
         """Dask gets no queue, so that it starts nothing after the round has ended."""
-        if not self._queue or site.address not in self._sites:
+        if not self._queue or site.identity not in self._sites:
             return
         site.shared = site.shared or self._send(self._shared, site.address)
-        if site.shared:
-            position, task = self._queue.popleft()
-            order = dask_host.Order(str(site.function.key), self._number, task, self._timeout)
-            future = self._at(site, order.run, site.shared)
-            self._running[future] = _Running(
-                position, site, time.monotonic() + self._timeout + _SILENCE_SECONDS
-            )
-            future.add_done_callback(self._ended.put)
+        if not site.shared:
+            del self._sites[site.identity]
+            return
+        position, task = self._queue.popleft()
+        future = self._at(site, site.order(self._number, task, self._timeout).run, site.shared)
+        self._running[future] = _Running(
+            position, site, time.monotonic() + self._timeout + _SILENCE_SECONDS
+        )
+        future.add_done_callback(self._ended.put)
 
     def _at(
         self, site: _Site, function: Callable[..., Any], *arguments: Future[Any]

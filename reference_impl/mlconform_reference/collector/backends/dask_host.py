@@ -16,6 +16,7 @@ from distributed import get_worker
 
 from mlconform_reference.collector.backends.interface import NOT_STARTED, Answer
 from mlconform_reference.collector.backends.local import LocalBackend
+from mlconform_reference.collector.errors import CollectorError
 
 _LOOK_FOR_LEASE_SECONDS = 0.5
 
@@ -84,17 +85,19 @@ def _host(lease: str, worker: Any) -> _Host:
 class Order:
     """A task in an object, which Dask does not search for keys of its own."""
 
+    worker: str
+    """The identity of the one that it is for."""
     lease: str
     number: int
     task: object = None
     timeout: float = math.inf
 
     def warm_up(self, function: bytes) -> None:
-        with _host(self.lease, get_worker()).slot(function):
+        with self._host().slot(function):
             pass
 
     def run(self, function: bytes, shared: bytes) -> Answer:
-        host = _host(self.lease, get_worker())
+        host = self._host()
         with host.slot(function) as slot:
             if self.number <= host.cancelled:
                 return Answer(0, "not_started", NOT_STARTED)
@@ -103,6 +106,18 @@ class Order:
             while not answers and self.number > host.cancelled:
                 answers = slot.wait(math.inf)
             return (answers + slot.cancel())[0]
+
+    def _host(self) -> _Host:
+        # Dask hands a retired worker's tasks to the next one at its address, to be run again.
+        if (worker := get_worker()).id != self.worker:
+            raise CollectorError("Another has taken its address.")
+        return _host(self.lease, worker)
+
+
+def list_workers(dask_scheduler: Any) -> dict[str, tuple[str, int]]:
+    """On the scheduler: each worker's address and number of threads, by its identity."""
+    workers = dask_scheduler.workers.values()
+    return {worker.server_id: (worker.address, worker.nthreads) for worker in workers}
 
 
 async def stop(leases: list[str], number: int | None, dask_worker: Any) -> None:

@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 from mlconform_reference._files import atomic_write
 from mlconform_reference.collector.children import child_error, run_child
-from mlconform_reference.collector.corpus import DESCRIPTION, read_description
+from mlconform_reference.collector.description import DESCRIPTION, read_description
 from mlconform_reference.collector.errors import CollectorError
+from mlconform_reference.collector.inlining.output_folder import only_writer
 from mlconform_reference.collector.inlining.toolchain import Toolchain
 from mlconform_reference.collector.rounds import Failure
 
-_SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
+_SUFFIXES = (".c", ".C", ".c++", ".cc", ".cpp", ".cxx")
 
 
 class Built(NamedTuple):
@@ -36,10 +37,19 @@ def build_corpus(
     progress: Callable[[int, int], object] | None = None,
 ) -> Built:
     """Add source files by their names, and those under a source folder by their paths in it."""
-    folder = Path(folder)
-    files, earlier = _by_name(sources), _names_so_far(folder)
+    folder, files = Path(folder), _by_name(sources)
+    with only_writer(folder):
+        return _build(folder, files, [toolchain.clang, "-Oz", *flags, "-c"], progress)
+
+
+def _build(
+    folder: Path,
+    files: dict[str, Path],
+    clang: Sequence[str],
+    progress: Callable[[int, int], object] | None,
+) -> Built:
+    earlier = _names_so_far(folder)
     built = Built([], [], [])
-    clang = [toolchain.clang, "-Oz", *flags, "-c"]
     # The same for every source. Asked within `add`, so that bad flags fail each by its name.
     arguments = functools.cache(lambda: _backend_arguments(clang))
 
@@ -86,10 +96,10 @@ def _by_name(sources: Iterable[str | os.PathLike[str]]) -> dict[str, Path]:
 def _names_so_far(folder: Path) -> set[str]:
     if not (folder / DESCRIPTION).exists():
         return set()
-    description = read_description(folder / DESCRIPTION)
-    if description.get("has_thinlto") or description.keys() - {"modules", "has_thinlto"}:
+    modules, has_thinlto, override = read_description(folder)
+    if has_thinlto or override is not None:
         raise CollectorError(f"{folder} holds a corpus of another kind. Build into a new folder.")
-    return set(description["modules"])
+    return set(modules)
 
 
 def _add(source: Path, stem: Path, clang: Sequence[str], arguments: Sequence[str]) -> None:
@@ -99,9 +109,15 @@ def _add(source: Path, stem: Path, clang: Sequence[str], arguments: Sequence[str
         run_child([*clang, "-Xclang", "-disable-llvm-passes", "-emit-llvm", source, "-o", output])
         bitcode = output.read_bytes()
     stem.parent.mkdir(parents=True, exist_ok=True)
-    for suffix, content in ((".cmd", os.fsencode("\0".join(arguments))), (".bc", bitcode)):
-        with atomic_write(Path(f"{stem}{suffix}")) as file:
+    command = os.fsencode("\0".join(arguments))
+    bitcode_path, command_path = Path(f"{stem}.bc"), Path(f"{stem}.cmd")
+    with atomic_write(bitcode_path) as bitcode_file, atomic_write(command_path) as command_file:
+        for file, content in ((bitcode_file, bitcode), (command_file, command)):
             file.write(content)
+            file.flush()
+        if command_path.exists() and command_path.read_bytes() != command:
+            # After a kill between the two renames, it would be compiled with the new arguments.
+            bitcode_path.unlink(missing_ok=True)
 
 
 def _backend_arguments(clang: Sequence[str]) -> list[str]:

@@ -65,6 +65,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--quorum", type=float, default=1.0, help="end a round when this share has succeeded")
     add("--job-timeout", type=float, default=60, help="seconds per module; default: %(default)s")
     add("--decay", type=float, default=0.8, help="of the moving average; default: %(default)s")
+    add(
+        "--replace-flag",
+        action="append",
+        default=[],
+        metavar="FLAG=VALUE",
+        help="in every module's command, as in --replace-flag=-fprofile-sample-use=my.afdo",
+    )
     where = collect.add_mutually_exclusive_group()
     where.add_argument("--workers", type=int, help="local processes; default: one per core")
     where.add_argument("--scheduler", help="the address of a Dask scheduler")
@@ -89,7 +96,8 @@ def _build(flags: argparse.Namespace, toolchain: Toolchain) -> int:
 
 def _collect(flags: argparse.Namespace, toolchain: Toolchain) -> int:
     rounds = checks.count("--rounds", flags.rounds)
-    corpus, policy, status = Corpus(flags.corpus), load_policy(flags.policy), 0
+    corpus = Corpus(flags.corpus, replace_flags=_replacements(flags.replace_flag))
+    policy, in_passes, status = load_policy(flags.policy), flags.sampler != "stratified", 0
     with OutputFolder(flags.output) as output:
         # A run that goes on must not draw the first run's samples again.
         seed = None if flags.seed is None else f"{flags.seed} {output.next_round}"
@@ -98,7 +106,7 @@ def _collect(flags: argparse.Namespace, toolchain: Toolchain) -> int:
             InliningJob(toolchain),
             round_size=flags.round_size,
             backend=_backend(flags),
-            sampler=stratified if flags.sampler == "stratified" else WithoutReplacement(),
+            sampler=WithoutReplacement(output.sampled) if in_passes else stratified,
             seed=Random(seed).getrandbits(64),
             early_exit=EarlyExit(flags.deadline, [(checks.share("--quorum", flags.quorum), 0)]),
             job_timeout=flags.job_timeout,
@@ -108,12 +116,14 @@ def _collect(flags: argparse.Namespace, toolchain: Toolchain) -> int:
         ) as collector:
             for _ in range(rounds):
                 try:
-                    collected = _round(collector, policy, output.next_round)
+                    collected = _round(collector, policy, output)
                 except NoSuccess as error:
                     display.print_failures(error.failures)
                     print("error: No module succeeded, so nothing was saved.", file=sys.stderr)
                     return 1
-                path = output.save(collected.data)
+                sampled = [each.module for each in collected.results]
+                sampled += [each.module for each in collected.failures]
+                path = output.save(collected.data, sampled=sampled if in_passes else ())
                 display.print_failures(collected.failures)
                 steps = collected.monitor["default"]["total_trajectory_length"]
                 display.print_sizes(collected.results, f"in all, with {steps} decisions in {path}")
@@ -121,11 +131,22 @@ def _collect(flags: argparse.Namespace, toolchain: Toolchain) -> int:
     return status
 
 
-def _round(collector: Collector, policy: Policy, number: int) -> Round[Any]:
-    with display.progress_bar(f"round {number}") as progress:
+def _replacements(given: Sequence[str]) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for text in given:
+        flag, equals, value = text.partition("=")
+        if not equals or flag in values:
+            raise ValueError(f"--replace-flag is {text!r}. Give FLAG=VALUE, once for each flag.")
+        values[flag] = value
+    return values
+
+
+def _round(collector: Collector, policy: Policy, output: OutputFolder) -> Round[Any]:
+    with display.progress_bar(f"round {output.next_round}") as progress:
         try:
             return collector.collect(policy, progress=progress)
         except CorpusExhausted:
+            output.sampled.clear()
             return collector.collect(policy, progress=progress)
 
 

@@ -1,8 +1,8 @@
 """Compile one module, under a policy or under clang's heuristic."""
 
+import functools
 import hashlib
 import tempfile
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -11,21 +11,16 @@ from typing import Any
 from mlconform_reference.collector.children import run_child
 from mlconform_reference.collector.corpus import LoadedModule
 from mlconform_reference.collector.errors import CollectorError
+from mlconform_reference.collector.inlining.command_line import other_inputs, write_inputs
 from mlconform_reference.collector.inlining.dialogue import compile_with
 from mlconform_reference.collector.inlining.policies import Features
 from mlconform_reference.collector.inlining.toolchain import Toolchain
 from mlconform_reference.collector.job import Task, Trajectory
 
-# They name files of the machine that built the corpus.
-_FILE_FLAGS = (
-    *("-o", "-split-dwarf-file", "-split-dwarf-output", "-fthinlto-index"),
-    *("-fprofile-sample-use", "-fprofile-remapping-file", "-fprofile-instrument-use-path"),
-)
-
 
 @dataclass(frozen=True)
 class InliningJob:
-    """Its one key is a digest of the module and the compiler, so that stats cannot go stale."""
+    """Its one key is a digest of all that decides the size, so that stats cannot go stale."""
 
     toolchain: Toolchain
 
@@ -45,7 +40,8 @@ class InliningJob:
 
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            command = [*self._command(task.module, folder), "-o", str(folder / "output.o")]
+            arguments = write_inputs(task.module, folder)
+            command = [self.toolchain.clang, *arguments, "-o", str(folder / "output.o")]
             if task.policy is None:
                 run_child(command)
             else:
@@ -53,25 +49,24 @@ class InliningJob:
             size = self.toolchain.text_size(folder / "output.o")
         return {self._key(task.module): Trajectory(size, actions, observed)}
 
-    def _command(self, module: LoadedModule, folder: Path) -> list[str]:
-        (folder / "input.bc").write_bytes(module.bitcode)
-        command = [self.toolchain.clang, *_without_files(module.arguments)]
-        if module.thinlto_index is not None:
-            (folder / "index.bc").write_bytes(module.thinlto_index)
-            command += [f"-fthinlto-index={folder}/index.bc", "-mllvm", "-thinlto-assume-merged"]
-        return [*command, "-x", "ir", str(folder / "input.bc")]
-
     def _key(self, module: LoadedModule) -> str:
         digest = hashlib.sha256(ascii((self.toolchain.version, module.arguments)).encode())
         digest.update(module.bitcode)
         digest.update(module.thinlto_index or b"")
+        for path in other_inputs(module):
+            digest.update(_digest_of(path))
         return digest.hexdigest()[:16]
 
 
-def _without_files(arguments: Sequence[str]) -> Iterator[str]:
-    words = iter(arguments)
-    for word in words:
-        if word in _FILE_FLAGS:
-            next(words, None)
-        elif word.partition("=")[0] not in _FILE_FLAGS:
-            yield word
+def _digest_of(path: Path) -> bytes:
+    if not path.is_file():
+        return b"none"  # If it needed the file, clang has failed.
+    status = path.stat()
+    return _cached_digest(path.absolute(), status.st_size, status.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=16)
+def _cached_digest(path: Path, *version: int) -> bytes:
+    """A corpus shares its profile, which can be large."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

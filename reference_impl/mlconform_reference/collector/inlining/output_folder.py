@@ -2,36 +2,50 @@
 
 import contextlib
 import re
+import shutil
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Self
 
-from mlconform_reference._files import lock_folder, remove_partial_files
+from mlconform_reference._files import lock_folder, sync
+from mlconform_reference.collector import stored
 from mlconform_reference.collector.best import BestTrajectories
 from mlconform_reference.collector.errors import CollectorError
 from mlconform_reference.collector.stats import RewardStats
 from mlconform_reference.collector.tfrecords import write_tfrecords
 
+_STATS, _BEST, _PASS = "stats.json", "best.json", "pass.json"
+_PASS_KIND = "the modules of a pass"
+
+
+@contextlib.contextmanager
+def only_writer(folder: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(lock_folder(folder))
+        except BlockingIOError:
+            raise CollectorError(f"Another run is writing to {folder}.") from None
+        except OSError as error:
+            raise CollectorError(f"Cannot write to {folder}: {error.strerror}.") from None
+        yield
+
 
 class OutputFolder:
-    """It goes on from what is there."""
+    """It goes on from what is there. A round is saved in all of its files, or in none."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._stats_file, self._best_file = folder / "stats.json", folder / "best.json"
+        self._draft = folder / ".saving"
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(lock_folder(self._folder))
-            except BlockingIOError:
-                raise CollectorError(f"Another run is writing to {self._folder}.") from None
-            except OSError as error:
-                raise CollectorError(f"Cannot write to {self._folder}: {error.strerror}.") from None
-            for pattern in ("round-*.tfrecord", self._stats_file.name, self._best_file.name):
-                remove_partial_files(self._folder, pattern)
-            stats, best = self._stats_file, self._best_file
+            stack.enter_context(only_writer(self._folder))
+            self._settle_draft()
+            stats, best, sampled = (self._folder / name for name in (_STATS, _BEST, _PASS))
             self.stats = RewardStats.load(stats) if stats.exists() else RewardStats()
             self.best = BestTrajectories.load(best) if best.exists() else BestTrajectories()
+            self.sampled = stored.load(sampled, _PASS_KIND, _names) if sampled.exists() else set()
+            """The modules that the current pass without replacement has had."""
             matches = (
                 re.fullmatch(r"round-(\d+)\.tfrecord", p.name) for p in self._folder.iterdir()
             )
@@ -42,11 +56,35 @@ class OutputFolder:
     def __exit__(self, *exception: object) -> None:
         self._lock.close()
 
-    def save(self, examples: list[bytes]) -> Path:
-        """The trajectories first: after a kill, the stats may lag behind them by one round."""
-        path = self._folder / f"round-{self.next_round:05}.tfrecord"
-        write_tfrecords(path, examples)
-        self.best.save(self._best_file)
-        self.stats.save(self._stats_file)
+    def save(self, examples: list[bytes], *, sampled: Collection[str] = ()) -> Path:
+        """`sampled` has the round's modules, if it is part of a pass."""
+        name = f"round-{self.next_round:05}.tfrecord"
+        self._draft.mkdir()
+        try:
+            self.stats.save(self._draft / _STATS)
+            self.best.save(self._draft / _BEST)
+            if sampled:
+                self.sampled.update(sampled)
+                stored.save(self._draft / _PASS, _PASS_KIND, sorted(self.sampled))
+            write_tfrecords(self._draft / name, examples)
+        finally:
+            self._settle_draft()
         self.next_round += 1
-        return path
+        return self._folder / name
+
+    def _settle_draft(self) -> None:
+        """The TFRecord enters the draft last and leaves it last, so it marks a complete one."""
+        if not self._draft.exists():
+            return
+        for records in list(self._draft.glob("round-*.tfrecord")):
+            sync(self._folder)
+            for path in (*self._draft.glob("*.json"), records):
+                path.replace(self._folder / path.name)
+                sync(self._folder)
+        shutil.rmtree(self._draft)
+
+
+def _names(modules: object) -> set[str]:
+    if not isinstance(modules, list) or not all(isinstance(name, str) for name in modules):
+        raise ValueError('"modules" is not a list of names')
+    return set(modules)
