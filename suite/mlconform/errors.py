@@ -5,10 +5,20 @@ from collections.abc import Collection
 
 # Beyond this, a list of choices hides the message.
 _MOST_CHOICES_LISTED = 20
+_MOST_LINE_CHARACTERS = 1000
 
 
 class UsageError(Exception):
     """A wrong call. The message names the cause and the fix."""
+
+    def __init__(self, message: str) -> None:
+        # It may quote a value of any size.
+        super().__init__("\n".join(map(_shortened, message.split("\n"))))
+
+
+def _shortened(line: str) -> str:
+    half = _MOST_LINE_CHARACTERS // 2
+    return line if len(line) <= _MOST_LINE_CHARACTERS else f"{line[:half]}...{line[3 - half :]}"
 
 
 class ProtocolError(Exception):

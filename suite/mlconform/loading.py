@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.metadata
 import importlib.util
+import os
 import sys
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
@@ -14,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 
 from mlconform.adapter import DEVICES, Adapter, require_methods
+from mlconform.checking.forks import ending_forked_children
 from mlconform.checking.traces import describe_exception, missing_package
 from mlconform.errors import ProtocolError, UsageError, unknown
 from mlconform.spec import specs
@@ -63,7 +65,7 @@ def check_target_name(target: str) -> None:
             raise UsageError(f"The target {target!r} names no attribute. {forms}")
         names = [*shipped_targets(), *installed_targets()]
         raise UsageError(f"{unknown('target', target, names)} {forms}")
-    if source.endswith(".py") and not Path(source).is_file():
+    if source.endswith(".py") and not os.path.isfile(source):  # noqa: PTH113 (a long name)
         raise UsageError(f"There is no file {source!r}. Give the path of the adapter's file.")
 
 
@@ -105,7 +107,8 @@ def _runnable_shipped(target: str, components: Collection[str]) -> Iterator[str]
 @contextmanager
 def _explaining(target: str) -> Iterator[None]:
     try:
-        yield
+        with ending_forked_children():
+            yield
     except ProtocolError as error:
         raise UsageError(f"The target {target!r} cannot be used. {error}") from None
     except (Exception, SystemExit) as error:

@@ -1,25 +1,89 @@
 """Defaults from `[tool.mlconform]` in the user's pyproject.toml."""
 
+import difflib
 import os
-import tomllib
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlconform.errors import UsageError, unknown
+from mlconform.toml_file import read_toml
 
+_HEADING = ("tool", "mlconform")
 _TABLE = "[tool.mlconform]"
 # These describe one target, and would be wrong for another.
 _OF_THE_TARGET = ("component", "requirement", "known-failures", "require-capability")
+# The keys that tell a misplaced table of ours from another tool's entry about this package.
+_TELLING_KEYS = (
+    *("target", *_OF_THE_TARGET, "device", "strict", "thorough", "timeout"),
+    *("json", "html", "markdown", "junit"),
+)
+
+
+class Table(NamedTuple):
+    path: Path
+    heading: tuple[str, ...]
+    values: dict[str, Any]
+
+
+def find_table() -> Table | None:
+    """In the nearest pyproject.toml that has one, up to the repository's top. Maybe misspelt."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if os.path.lexists(path := folder / "pyproject.toml"):
+            try:
+                tables = dict(_tables_meant_for_us(read_toml(path)))
+            except UsageError as error:
+                raise UsageError(f"Cannot read the settings in {path}. {error}") from None
+            if tables:
+                heading = next((each for each in tables if each != _HEADING), _HEADING)
+                return Table(path, heading, tables[heading])
+        if os.path.lexists(folder / ".git"):
+            break
+    return None
+
+
+def _tables_meant_for_us(
+    table: dict[str, Any], above: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    for key, value in table.items():
+        heading = (*above, key)
+        name = re.sub(r"^tools?|[\W_]", "", key.lower().strip())
+        if heading == _HEADING:
+            if not isinstance(value, dict):
+                raise UsageError(f"{_TABLE} is {value!r}. Make it one table.")
+            yield heading, value
+        elif re.fullmatch(rf"mlconform[-_]({'|'.join(_TELLING_KEYS)})", key.replace("_", "-")):
+            if above[:2] == ("tool", "pytest"):  # Our option, as if it were one of pytest's.
+                yield heading, {}
+        else:
+            for inner in value if isinstance(value, list) else [value]:
+                if isinstance(inner, dict):
+                    if _looks_like_ours(name, inner):
+                        yield heading, inner
+                    yield from _tables_meant_for_us(inner, heading)
+
+
+def _looks_like_ours(name: str, table: dict[str, Any]) -> bool:
+    is_short_for_it = len(name) >= 3 and _HEADING[1].startswith(name)
+    if not is_short_for_it and not difflib.get_close_matches(name, [_HEADING[1]], cutoff=0.75):
+        return False
+    return any(difflib.get_close_matches(key.lower(), _TELLING_KEYS, cutoff=0.8) for key in table)
 
 
 def read_defaults(options: Mapping[str, Mapping[str, Any]], target: str | None) -> dict[str, Any]:
-    """From the nearest pyproject.toml, as they would be typed in the working directory."""
-    files = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
-    if not (path := next(filter(os.path.isfile, files), None)):
+    """From the project's table, as they would be typed in the working directory."""
+    if not (found := find_table()):
         return {}
+    path, heading, table = found
+    if heading != _HEADING:
+        raise UsageError(
+            f"{path} has settings under [{'.'.join(heading)}], where they would be ignored. "
+            f"Put them under {_TABLE}."
+        )
     try:
-        table = _table(path, ["target", *options])
+        for key in table.keys() - {"target", *options}:
+            raise UsageError(unknown("key", key, ["target", *options]))
         defaults = {
             key: _typed(key, table[key], options.get(key, {}), path.parent) for key in table
         }
@@ -37,21 +101,6 @@ def _identity(target: str) -> object:
     return (os.path.realpath(source), attribute) if source.endswith(".py") else target
 
 
-def _table(path: Path, keys: Collection[str]) -> dict[str, Any]:
-    try:
-        if b"mlconform" not in (content := path.read_bytes()):
-            return {}
-        tools = tomllib.loads(content.decode("utf-8-sig")).get("tool")
-    except (OSError, ValueError) as error:
-        raise UsageError(f"The file cannot be read: {error}.") from None
-    table = tools.get("mlconform", {}) if isinstance(tools, dict) else {}
-    if not isinstance(table, dict):
-        raise UsageError(f"It is {table!r}. Make it one table.")
-    for key in table.keys() - set(keys):
-        raise UsageError(unknown("key", key, keys))
-    return table
-
-
 def _typed(key: str, value: object, option: Mapping[str, Any], folder: Path) -> object:
     if option.get("action") == "store_true":
         if not isinstance(value, bool):
@@ -64,7 +113,7 @@ def _typed(key: str, value: object, option: Mapping[str, Any], folder: Path) -> 
         return names
     if option.get("metavar") == "SECONDS":
         return str(value)
-    if not isinstance(value, str) or not value:
+    if not isinstance(value, str) or not value or "\0" in value:
         hint = " For several adapters, name a list of them." if key == "target" else ""
         raise UsageError(f"`{key}` is {value!r}. Make it one quoted string.{hint}")
     if option.get("metavar") == "FILE" or value.rpartition(":")[0].endswith(".py"):

@@ -134,7 +134,7 @@ def test_a_wrong_setting_is_named_and_stops_only_our_checks(project, line, messa
 def test_a_pyproject_that_is_no_toml_is_named(project):
     project.write("pyproject.toml", "[tool.mlconform]\nstrict = \n")
 
-    assert "pyproject.toml: The file cannot be read" in project.run().stderr
+    assert "pyproject.toml. It is not valid TOML" in project.run().stderr
 
 
 def test_a_misspelt_declaration_is_refused(project):

@@ -88,13 +88,6 @@ def test_a_full_disk_is_not_taken_for_a_broken_requirement(project):
     assert (run.status, run.stderr) == (2, ".\nmlconform: [Errno 28] No space left on device\n")
 
 
-def test_a_wrong_call_leaves_an_earlier_report_alone(project):
-    earlier = project.write("earlier.json", "{}")
-
-    assert project.mlconform("run", "absent:Adapter", "--json=earlier.json").status == 2
-    assert earlier.read_text() == "{}"
-
-
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_an_adapter_that_does_not_import(project, workers):
     project.write("adapter.py", "x = 1\ny = x / 0")

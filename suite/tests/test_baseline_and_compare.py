@@ -1,6 +1,8 @@
 """The commands that read reports."""
 
+import cProfile
 import json
+import pstats
 import tomllib
 
 import pytest
@@ -128,6 +130,22 @@ def test_a_comment_goes_only_with_its_own_entry(report, command, tmp_path, befor
     command("baseline", report(Full, chosen="EMA-15"), "--output=k.toml")
 
     assert (path.read_text(), path.stat().st_mode & 0o777) == (after, 0o600)
+
+
+def test_the_work_of_a_baseline_grows_as_its_entries_do(report, command, tmp_path):
+    name = report(Broken)
+
+    def calls(count):
+        entry = '# Why.\n[[EMA-31]]\nreason = """\n[r]\n"""\nversions = "==2.{}"\n\n'
+        (tmp_path / "k.toml").write_text(text := "".join(map(entry.format, range(count))))
+        with cProfile.Profile() as profile:
+            command("baseline", name, "--output=k.toml")
+        assert (tmp_path / "k.toml").read_text().startswith(text)
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # The imports.
+
+    assert calls(400) < 4.5 * calls(100)
 
 
 def test_an_inline_entry_is_refused_and_kept(report, command, tmp_path):

@@ -4,6 +4,7 @@ import os
 import pty
 import shlex
 import subprocess
+import sys
 
 import pytest
 
@@ -91,6 +92,25 @@ def test_a_failure_reads_well_and_its_rerun_line_works(project):
     ]
     again = project.mlconform(*shlex.split(run.result("EMA-08")["rerun"])[1:])
     assert (again.status, again.stdout) == (1, run.stdout)
+
+
+@pytest.mark.parametrize(
+    "folder", ["実験\u30001", "-dash", "it's 100%\t\\n\n\u202e\udcff"], ids=ascii
+)
+def test_the_printed_rerun_command_works_in_a_shell(project, folder):
+    project.write(f"{folder}/mine.py", "from toys.unruly import raises_markup")
+    first = project.run("--requirement=EMA-32", "--", f"{folder}/mine.py:raises_markup")
+    command = first.stdout.partition("Rerun: mlconform ")[2].partition("\n")[0]
+
+    again = subprocess.run(
+        ["sh", "-c", f'"$0" -m mlconform {command}', sys.executable],
+        cwd=project.folder,
+        env=project.environment,
+        capture_output=True,
+        check=False,
+    )
+
+    assert (first.status, again.returncode) == (1, 1), again.stderr
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])

@@ -131,16 +131,64 @@ def test_an_interrupt_leaves_nothing(project, workers, number):
     eventually(lambda: not leftovers(project))
 
 
-def test_an_interrupt_keeps_the_results_so_far(project):
+@pytest.mark.parametrize("workers", ["0", "1"], ids=["serial", "xdist"])
+def test_an_interrupt_keeps_the_results_so_far(project, workers):
     command = ["-m", "mlconform", "run", "toys.unruly:hangs", *THREE, "--json=report.json"]
-    process = start_hanging(project, *command)
+    process = start_hanging(project, *command, "-n", workers)
+    assert process.stderr.read(1) == "."
 
-    process.send_signal(signal.SIGINT)
+    os.killpg(process.pid, signal.SIGINT)
     run = project.finish(process)
 
     assert run.having("passed") == {"EMA-31"}
     assert (run.report["exit_status"], run.verdicts) == (2, {"cpu": "incomplete"})
-    assert not leftovers(project)
+    assert workers == "1" or not leftovers(project)  # xdist may end before its worker's reaper.
+
+
+# As pytest-timeout does, but at the moment when the target is known to be busy.
+OUTER_LIMIT = """
+import os, pathlib, signal, pytest
+
+def stop(*_):
+    pathlib.Path("stopped").touch()
+    pytest.fail("Timeout")
+
+signal.signal(signal.SIGALRM, stop)
+os.environ["PYTEST_PID"] = str(os.getpid())
+"""
+LATE_ONCE = """
+import os, signal, time
+from toys.sound import Minimal
+
+class Late(Minimal):
+    def average(self, model, schedule):
+        if schedule.decay == 0.5 and not os.path.exists("stopped"):
+            os.kill(int(os.environ["PYTEST_PID"]), signal.SIGALRM)
+            while not os.path.exists("stopped"):
+                time.sleep(0.01)
+            raise ValueError("the late answer")
+        return super().average(model, schedule)
+"""
+
+
+def test_an_answer_after_an_outer_time_limit_goes_to_no_other_case(project):
+    project.write("conftest.py", OUTER_LIMIT)
+    project.write("late.py", LATE_ONCE)
+
+    run = project.pytest_contracts("late.py:Late", "-k", "EMA-31 or EMA-32 or EMA-07")
+
+    assert (run.status, run.having("passed")) == (2, {"EMA-07", "EMA-31"})
+    assert "The check was stopped: Timeout" in run.result("EMA-32")["message"]
+
+
+@pytest.mark.parametrize("options", [[], ["--mlconform-in-process"]], ids=["runner", "in-process"])
+def test_a_forked_helper_ends_as_it_would_in_a_script(project, options):
+    source = "from toys.unruly import *\nfork_helpers()"
+    project.write("forks.py", source)
+
+    run = project.pytest_contracts("forks.py:forks_helpers", "-k", "EMA-32 or EMA-07", *options)
+
+    assert (run.status, run.having("passed")) == (0, {"EMA-07", "EMA-32"})
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "sigkill"])

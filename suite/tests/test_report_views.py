@@ -134,6 +134,18 @@ def test_a_should_fails_in_junit_only_if_strict(project, options, tag):
     assert [child.tag for case in cases if "EMA-19" in case.get("name") for child in case] == [tag]
 
 
+def test_no_junit_name_is_shared_by_two_targets(project):
+    def names(target):
+        project.run(target, "--requirement=EMA-32", "--junit=run.xml")
+        elements = ElementTree.parse(project.folder / "run.xml").iter()
+        return {e.get(key) for e in elements for key in ("name", "classname")} - {None}
+
+    first, second = names(HOSTILE), names("toys.unruly:raises_markup")
+
+    assert f"{HOSTILE}.ema.cpu" in first
+    assert not first & second
+
+
 def test_two_reports_cannot_share_a_file(project):
     run = project.run(HOSTILE, "--html=report.json")
 

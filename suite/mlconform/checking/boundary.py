@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from mlconform.checking.forks import ending_forked_children
 from mlconform.checking.signals import Exited, PackageAbsent, Quit, Raised, Signal
 from mlconform.checking.traces import describe_exception, missing_package
 from mlconform.errors import ProtocolError
@@ -35,7 +36,8 @@ def call(
     """Call the code under test, which answers for any exception."""
     name = f"{getattr(function, '__name__', function)}()"
     try:
-        return function(*args, **kwargs)
+        with ending_forked_children():
+            return function(*args, **kwargs)
     except (Signal, ProtocolError):
         raise
     except SystemExit as error:

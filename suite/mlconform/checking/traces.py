@@ -6,7 +6,7 @@ import traceback
 from pathlib import Path
 
 _PACKAGE_FOLDER = str(Path(__file__).parents[1])
-_MACHINERY = re.compile(r"^<frozen |/(_pytest|pluggy|hypothesis|importlib)/")
+_MACHINERY = re.compile(r"^<frozen |/(_pytest|pluggy|hypothesis|importlib)/|/contextlib\.py$")
 _MOST_FRAMES = 6
 _MOST_STACK_FRAMES = 12
 _MOST_THREADS = 5

@@ -34,7 +34,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
             )
         )
-    options = parser.parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:1] == ["run"]:
+        run.remove_reports_named_in(words[1:])
+    options = parser.parse_args(words)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -4,11 +4,13 @@ import argparse
 import contextlib
 import io
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from mlconform.earlier_reports import remove_earlier_reports
 from mlconform.errors import UsageError
 from mlconform.report.model import ExitStatus
 from mlconform.report.terminal import render
+from mlconform.report.views import VIEWS
 from mlconform.settings import OPTIONS, TARGET_HELP, parse_settings
 from mlconform.spec import CONTRACTS_FOLDER
 
@@ -20,6 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-n", dest="workers", default="0", metavar="N", help="run in N processes, or `auto`"
     )
+
+
+def remove_reports_named_in(words: Sequence[str]) -> None:
+    """Before the words are checked, since a wrong call must not leave an earlier report either."""
+    if {"-h", "--help"}.isdisjoint(words):
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        for view in VIEWS:
+            parser.add_argument(f"--{view}", nargs="?")
+        remove_earlier_reports(vars(parser.parse_known_args(words)[0]).get)
 
 
 def execute(options: argparse.Namespace) -> int:

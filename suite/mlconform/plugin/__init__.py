@@ -1,9 +1,11 @@
 """The pytest plugin. It loads in every pytest run, and acts only on mlconform's own checks."""
 
+import argparse
 import sys
 
 import pytest
 
+from mlconform.earlier_reports import remove_earlier_reports
 from mlconform.errors import UsageError
 from mlconform.plugin import cases, findings
 from mlconform.plugin.results import Results
@@ -28,8 +30,24 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Before pytest can refuse an unknown option, or a conftest.py that does not import."""
+    _remove_earlier_reports(early_config.known_args_namespace)
+
+
+def _remove_earlier_reports(options: argparse.Namespace) -> None:
+    given = {name: getattr(options, f"mlconform_{name}".replace("-", "_")) for name in OPTIONS}
+    only_tells = options.help or options.version or options.collectonly
+    if (options.mlconform_target or any(given.values())) and not only_tells:
+        remove_earlier_reports(given.get)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
     """Refuse a wrong call here, because pytest's own usage errors exit with 4."""
+    _remove_earlier_reports(
+        config.option
+    )  # A conftest.py loads this plugin too late for the above.
     try:
         config.stash[SETTINGS] = parse_settings(lambda name: option_value(config, name))
     except UsageError as error:

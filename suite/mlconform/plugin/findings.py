@@ -1,7 +1,6 @@
 """Turn the way in which a check ended into a finding, and show that to pytest."""
 
 import dataclasses
-import shlex
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, Self
@@ -10,11 +9,12 @@ import pytest
 
 from mlconform.checking.signals import classify
 from mlconform.outcome import CaseKey, Finding, Outcome, Trajectory
+from mlconform.plugin.rerun import rerun_command
 from mlconform.plugin.state import PLANNED_CASE, SETTINGS
 from mlconform.report.model import CaseResult
 from mlconform.report.plan import PlannedCase
 from mlconform.report.terminal import describe_failure, printable
-from mlconform.settings import DEFAULT_TIMEOUT, Settings
+from mlconform.settings import Settings
 from mlconform.spec import Level, find_requirement
 
 _REPORT_ATTRIBUTE = "mlconform_finding"
@@ -57,17 +57,6 @@ class StandIn(pytest.Item):
 
     def reportinfo(self) -> tuple[Path, int | None, str]:
         return self.path, self._original.reportinfo()[1], self.name
-
-
-def rerun_command(settings: Settings, key: CaseKey) -> str:
-    words = ["mlconform", "run", settings.target, "--requirement", key.requirement]
-    if key.device != "cpu":
-        words += ["--device", key.device]
-    if settings.thorough:
-        words.append("--thorough")
-    if settings.timeout != DEFAULT_TIMEOUT:
-        words += ["--timeout", f"{settings.timeout:g}"]
-    return shlex.join(words)
 
 
 def finding_in(report: pytest.TestReport) -> tuple[CaseKey, Finding] | None:
@@ -115,6 +104,9 @@ def _finding(call: pytest.CallInfo[None]) -> Finding:
         return error.finding
     if isinstance(error, pytest.skip.Exception):
         return Finding(Outcome.NOT_RUN, f"Skipped: {error}")
+    if isinstance(error, pytest.fail.Exception):
+        advice = "If that is another plugin's time limit, raise it, or rely on --mlconform-timeout."
+        return Finding(Outcome.ERROR, f"The check was stopped: {error}\n{advice}")
     return classify(error)
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import pytest
 
 from mlconform.outcome import CaseKey, Finding, worst
-from mlconform.plugin.findings import finding_in, rerun_command
+from mlconform.plugin.findings import finding_in
+from mlconform.plugin.rerun import rerun_command
 from mlconform.plugin.state import PLAN, REPORT, SETTINGS
 from mlconform.report.files import replace_file
 from mlconform.report.judge import judge
@@ -32,13 +33,26 @@ class Results:
         self._config = config
         self._findings: dict[CaseKey, Finding] = {}
         self._something_else_failed = False
+        self._has_sent_plan = False
 
+    # Before xdist sends the report on.
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._pass_plan_on(report)
         if found := finding_in(report):
             key, finding = found
             self._findings[key] = worst([finding, self._findings.get(key, finding)])
         else:
             self._something_else_failed |= report.failed
+
+    def _pass_plan_on(self, report: pytest.TestReport) -> None:
+        """With a worker's first report, since nobody reads the last words of an interrupted one."""
+        if sent := vars(report).pop(_WORKER_PLAN, None):
+            self._config.stash[PLAN] = pickle.loads(sent)
+        elif hasattr(self._config, "workeroutput") and not self._has_sent_plan:
+            self._has_sent_plan = True
+            if plan := self._config.stash.get(PLAN, None):
+                setattr(report, _WORKER_PLAN, pickle.dumps(plan))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._something_else_failed |= report.failed

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import pytest
 
+from mlconform.earlier_reports import remove_earlier_reports
 from mlconform.errors import UsageError
 from mlconform.outcome import CaseKey, Finding, Outcome
 from mlconform.plugin.cases import key_of
@@ -50,7 +51,12 @@ class Selection:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         config = session.config
         checks = {item: key for item in session.items if (key := key_of(item))}
-        if config.getoption("collectonly") or session.testsfailed:
+        if config.getoption("collectonly"):
+            return
+        if checks or (self._collected_a_check and not session.items):
+            # Only now is it known that a run with no option of ours is about the checks.
+            remove_earlier_reports(lambda name: option_value(config, name))
+        if session.testsfailed:
             return
         if not checks:
             if has_our_options(config) or (self._collected_a_check and not session.items):

@@ -1,5 +1,6 @@
 """A known-failures file that fits a report, with all that still holds of an earlier one."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -15,23 +16,63 @@ from mlconform.spec import find_requirement
 _LONGEST_REASON = 160
 _FINE = (Outcome.PASSED, Outcome.UNSUPPORTED)
 
+_Name = tuple[str, str | None]
+"""A requirement, and one of its cases or all of them."""
+
+
+class _Cases:
+    """A report's cases, by the names under which an entry can cover them."""
+
+    def __init__(self, report: Report) -> None:
+        self.all = {
+            CaseKey(result.requirement, case.name, result.device): case
+            for result in report.results
+            for case in result.cases
+        }
+        self._by_name: dict[_Name, dict[Device, bool]] = defaultdict(dict)
+        for key, case in self.all.items():
+            for name in _names(key):
+                seen = self._by_name[name]
+                seen[key.device] = seen.get(key.device, False) or case.outcome not in _FINE
+
+    def may_fail(self, requirement: str, case: str | None) -> dict[Device, bool]:
+        """By device. What did not run, or gave no answer, may still fail."""
+        seen = self._by_name.get((requirement, case), {})
+        if case is None or PART_OF not in case:
+            return seen
+        # A part that passed is not in the report. Its case tells whether it was tried.
+        whole = case.partition(PART_OF)[0]
+        keys = (CaseKey(requirement, whole, device) for device in self.may_fail(requirement, whole))
+        return {
+            key.device: seen.get(key.device, False)
+            or (key in self.all and self.all[key].outcome not in _FINE)
+            for key in keys
+        }
+
+
+def _names(key: CaseKey) -> set[_Name]:
+    return {(key.requirement, case) for case in (None, key.case, key.case.partition(PART_OF)[0])}
+
 
 def updated(text: str, report: Report) -> str:
     """`text` is a valid known-failures file, or empty. Its comments and reasons stay."""
-    cases = {
-        CaseKey(result.requirement, case.name, result.device): case
-        for result in report.results
-        for case in result.cases
-    }
+    cases = _Cases(report)
     pieces: list[Piece] = []
     for piece in split(text or f"format = {FORMAT}"):
         pieces += [piece] if isinstance(piece, str) else _what_is_left(piece, cases, report)
-    entries = [piece.entry for piece in pieces if isinstance(piece, Block)]
-    for key, case in cases.items():
-        if case.outcome.broke and not any(e.covers(key, _profile(report, e)) for e in entries):
-            entries.append(_entry(key, case, cases))
-            _insert(pieces, Block.of(entries[-1]))
-    return join(pieces)
+    covered = {
+        (entry.requirement, entry.case, entry.device)
+        for entry in (piece.entry for piece in pieces if isinstance(piece, Block))
+        if cases.may_fail(entry.requirement, None) and entry.covers_version(_profile(report, entry))
+    }
+    new: dict[str, list[Block]] = defaultdict(list)
+    for key, case in cases.all.items():
+        names = ((*name, device) for name in _names(key) for device in (None, key.device))
+        if case.outcome.broke and covered.isdisjoint(names):
+            entry = _entry(key, case, cases)
+            covered.add((entry.requirement, entry.case, entry.device))
+            new[key.requirement].append(Block.of(entry))
+    return join(list(_with_new(pieces, new)))
 
 
 def _profile(report: Report, entry: KnownFailure) -> Profile:
@@ -40,11 +81,13 @@ def _profile(report: Report, entry: KnownFailure) -> Profile:
     return Profile((), {name: report.environment.packages.get(name) for name in names}, (), {})
 
 
-def _what_is_left(
-    block: Block, cases: dict[CaseKey, CaseResult], report: Report
-) -> Iterator[Block]:
+def _what_is_left(block: Block, cases: _Cases, report: Report) -> Iterator[Block]:
     entry = block.entry
-    holds = _where_it_holds(entry, cases, _profile(report, entry))
+    holds: dict[str, bool] = {
+        device: may_fail
+        for device, may_fail in cases.may_fail(entry.requirement, entry.case).items()
+        if entry.device in (None, device) and entry.covers_version(_profile(report, entry))
+    }
     if all(holds.values()):
         yield block
     elif entry.device is None:
@@ -52,26 +95,9 @@ def _what_is_left(
         yield from (block.only_on(name) for name, does in ({"cpu": True} | holds).items() if does)
 
 
-def _where_it_holds(
-    entry: KnownFailure, cases: dict[CaseKey, CaseResult], profile: Profile
-) -> dict[str, bool]:
-    """By device. What did not run, or gave no answer, may still fail."""
-    holds: dict[str, bool] = {}
-    for key, case in cases.items():
-        whole = key.case.partition(PART_OF)[0]
-        its_part = key._replace(case=f"{whole}{PART_OF}{entry.part}")
-        if entry.covers(key, profile):
-            holds[key.device] = holds.get(key.device, False) or case.outcome not in _FINE
-        elif entry.part and entry.covers(its_part, profile):
-            is_open = key.case == whole and case.outcome not in _FINE
-            holds[key.device] = holds.get(key.device, False) or is_open
-    return holds
-
-
-def _entry(key: CaseKey, case: CaseResult, cases: dict[CaseKey, CaseResult]) -> KnownFailure:
-    devices: set[Device] = {other.device for other in cases if other.requirement == key.requirement}
-    devices.add("cpu")
-    twins = (cases.get(key._replace(device=device)) for device in devices)
+def _entry(key: CaseKey, case: CaseResult, cases: _Cases) -> KnownFailure:
+    devices: set[Device] = {"cpu", *cases.may_fail(key.requirement, None)}
+    twins = (cases.all.get(key._replace(device=device)) for device in devices)
     is_everywhere = all(twin and twin.outcome.broke for twin in twins)
     return KnownFailure(
         key.requirement,
@@ -89,10 +115,14 @@ def _gist(case: CaseResult) -> str:
     return line if len(line) <= _LONGEST_REASON else line[: _LONGEST_REASON - 3] + "..."
 
 
-def _insert(pieces: list[Piece], new: Block) -> None:
-    """After the other entries of its requirement, and under their spelling of the ID."""
-    for position, piece in reversed(list(enumerate(pieces, 1))):
-        if isinstance(piece, Block) and piece.entry.requirement == new.name:
-            pieces[position:position] = ["\n", replace(new, name=piece.name)]
-            return
-    pieces += ["\n", new]
+def _with_new(pieces: list[Piece], new: dict[str, list[Block]]) -> Iterator[Piece]:
+    """Each after the other entries of its requirement, and under their spelling of the ID."""
+    last = {piece.entry.requirement: piece for piece in pieces if isinstance(piece, Block)}
+    for piece in pieces:
+        yield piece
+        if isinstance(piece, Block) and last[piece.entry.requirement] is piece:
+            for block in new.get(piece.entry.requirement, ()):
+                yield from ("\n", replace(block, name=piece.name))
+    for requirement, blocks in new.items():
+        for block in blocks if requirement not in last else ():
+            yield from ("\n", block)

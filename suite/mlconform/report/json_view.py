@@ -14,6 +14,7 @@ from mlconform.report.files import typed_path
 from mlconform.report.model import Report
 
 FORMAT = 1
+MOST_BYTES = 100_000_000
 SCHEMA_FILE = Path(__file__).with_name("schema.json")
 
 
@@ -24,9 +25,13 @@ def as_json(report: Report) -> str:
 
 def read_json(name: str) -> Report:
     try:
-        document = json.loads(typed_path(name).read_bytes())
+        with typed_path(name).open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        document = json.loads(content) if len(content) <= MOST_BYTES else None
         version = document.get("format") if isinstance(document, dict) else None
-        if type(version) is int and version > FORMAT:
+        if len(content) > MOST_BYTES:
+            problem = f"It is larger than {MOST_BYTES / 1e6:g} MB, which is the limit."
+        elif type(version) is int and version > FORMAT:
             problem = f"It has format {version}, and this mlconform reads {FORMAT}. Upgrade."
         elif version != FORMAT:
             problem = "It is no report. Write one with `mlconform run --json FILE`."

@@ -9,16 +9,19 @@ from mlconform.spec import Level, find_requirement
 
 
 def as_junit(report: Report) -> str:
-    root = Element("testsuites", name=printable(report.target))
+    # In every name: CI pages merge files by the suite's name, the class's or the test's alone.
+    target = printable(report.target)
+    root = Element("testsuites", name=target)
     for component in dict.fromkeys(result.component for result in report.results):
-        suite = SubElement(root, "testsuite", name=component)
+        suite = SubElement(root, "testsuite", name=f"{target}.{component}")
         for result in report.results:
             if result.component == component:
-                _add_case(suite, result, report.strict)
+                _add_case(suite, target, result, report.strict)
     if report.problems:
         # Some problems are no requirement's, such as a known failure that now passes.
-        run = SubElement(SubElement(root, "testsuite", name="run"), "testcase", classname="run")
-        run.set("name", "exit status")
+        suite = SubElement(root, "testsuite", name=f"{target}.run")
+        run = SubElement(suite, "testcase", classname=f"{target}.run")
+        run.set("name", f"exit status [{target}]")
         text = printable("\n".join(problem.message for problem in report.problems))
         SubElement(run, "failure", message=text).text = text
     for group in (root, *root):
@@ -29,9 +32,10 @@ def as_junit(report: Report) -> str:
     return '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, "unicode") + "\n"
 
 
-def _add_case(suite: Element, result: Result, strict: bool) -> None:
+def _add_case(suite: Element, target: str, result: Result, strict: bool) -> None:
     name = f"{result.requirement} {result.level} {find_requirement(result.requirement).statement}"
-    case = SubElement(suite, "testcase", classname=f"{result.component}.{result.device}", name=name)
+    case = SubElement(suite, "testcase", classname=f"{target}.{result.component}.{result.device}")
+    case.set("name", f"{name} [{target}, {result.device}]")
     if result.outcome is Outcome.PASSED:
         return
     if result.outcome is Outcome.ERROR:

@@ -1,6 +1,5 @@
 """The TOML file in which a user lists the failures that they expect."""
 
-import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from mlconform.errors import UsageError, unknown
 from mlconform.outcome import PART_OF, CaseKey
 from mlconform.report.plan import Profile
 from mlconform.spec import Requirement, find_requirement
+from mlconform.toml_file import read_toml
 
 FORMAT = 1
 _KEYS = ("reason", "case", "device", "versions")
@@ -32,14 +32,14 @@ class KnownFailure:
             key.requirement == self.requirement
             and self.case in (None, key.case, key.case.partition(PART_OF)[0])
             and self.device in (None, key.device)
-            and self._covers_version(profile)
+            and self.covers_version(profile)
         )
 
     @property
     def part(self) -> str:
         return (self.case or "").partition(PART_OF)[2]
 
-    def _covers_version(self, profile: Profile) -> bool:
+    def covers_version(self, profile: Profile) -> bool:
         if self.versions is None:
             return True
         version = next(iter(profile.packages.values()), None)
@@ -53,20 +53,14 @@ class KnownFailure:
 
 
 def read_known_failures(path: Path) -> tuple[KnownFailure, ...]:
+    advice = (
+        'An entry is an [ID] line and a line reason = "..."; write [[ID]] for each of several '
+        "entries with one ID."
+    )
     try:
-        return tuple(parse_known_failures(tomllib.loads(path.read_text(encoding="utf-8-sig"))))
-    except OSError as error:
-        problem = f"{error.strerror}. Check the path."
-    except UnicodeDecodeError:
-        problem = "It is not UTF-8 text. Save it as UTF-8."
-    except tomllib.TOMLDecodeError as error:
-        problem = (
-            f"It is not valid TOML: {error}. An entry is an [ID] line and a line "
-            'reason = "..."; write [[ID]] for each of several entries with one ID.'
-        )
+        return tuple(parse_known_failures(read_toml(path, advice)))
     except UsageError as error:
-        problem = str(error)
-    raise UsageError(f"Cannot use the known-failures file {str(path)!r}. {problem}")
+        raise UsageError(f"Cannot use the known-failures file {str(path)!r}. {error}") from None
 
 
 def parse_known_failures(document: dict[str, Any]) -> Iterator[KnownFailure]:

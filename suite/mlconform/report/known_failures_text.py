@@ -1,5 +1,6 @@
 """Edit the text of a known-failures file entry by entry, and leave all else as it was typed."""
 
+import functools
 import re
 import tomllib
 from collections import Counter
@@ -13,7 +14,15 @@ from mlconform.errors import UsageError
 from mlconform.report.known_failures import KnownFailure, parse_known_failures
 
 _HEADING = re.compile(r"^[ \t]*\[\[?(?P<name>[^\[\]\n]+)\]\]?(?P<remark>[ \t]*(#.*)?\n)", re.M)
-_COMMENT = r"[ \t]*#.*\n"
+_COMMENT = re.compile(r"[ \t]*#.*\n")
+_BLANK = re.compile(r"^[ \t]*\n", re.M)
+_COMMENT_OR_BLANK = re.compile(r"[ \t]*(#.*)?\n")
+_COMMENT_OR_STRING = re.compile(
+    r"#[^\n]*"
+    r'|(?P<long>"""(?:[^\\]|\\.)*?"{3,5}' + r"|'''.*?'{3,5})"
+    r'|"(?:[^"\\]|\\.)*"' + r"|'[^']*'",
+    re.S,
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,7 @@ class Block:
         fields = {"case": entry.case, "device": entry.device, "reason": entry.reason}
         return cls(entry.requirement, tomlkit.dumps({k: v for k, v in fields.items() if v}))
 
-    @property
+    @functools.cached_property
     def entry(self) -> KnownFailure:
         (entry,) = parse_known_failures(tomllib.loads(f"[{self.name}]\n{self.body}"))
         return entry
@@ -45,9 +54,13 @@ Piece = Block | str
 def split(text: str) -> Iterator[Piece]:
     """`text` is a valid known-failures file."""
     text = text.removesuffix("\n") + "\n"
-    # What looks like a heading may be a line of a long string.
-    headings = [each for each in _HEADING.finditer(text) if _is_toml(text[: each.start()])]
-    starts = [_start_of_comments(text, each.start()) for each in headings]
+    # What looks like a heading or a comment may be a line of a long string.
+    outline = _COMMENT_OR_STRING.sub(lambda m: "x" * len(m[0]) if m["long"] else m[0], text)
+    headings = list(_HEADING.finditer(outline))
+    starts = []
+    for heading in headings:
+        start = _start_of_lines(outline, heading.start(), _COMMENT)
+        starts.append(start or heading.start())  # Those at the very top are about the whole file.
     head = text[: starts[0]] if starts else text
     if inline := sorted(tomllib.loads(head).keys() - {"format"}):
         raise UsageError(
@@ -56,26 +69,19 @@ def split(text: str) -> Iterator[Piece]:
         )
     yield head
     for heading, start, end in zip(headings, starts, [*starts[1:], len(text)], strict=False):
-        rest = text[heading.end() : end]
-        loose = re.search(rf"^[ \t]*\n({_COMMENT}|[ \t]*\n)*\Z", rest, re.M)
-        cut = loose.start() if loose and _is_toml(rest[: loose.start()]) else len(rest)
-        yield Block(heading["name"], rest[:cut], text[start : heading.start()], heading["remark"])
-        yield rest[cut:]
+        # Comments after a blank line are no longer the entry's.
+        blank = _BLANK.search(outline, _start_of_lines(outline, end, _COMMENT_OR_BLANK), end)
+        cut = blank.start() if blank else end
+        body, above = text[heading.end() : cut], text[start : heading.start()]
+        yield Block(heading["name"], body, above, heading["remark"])
+        yield text[cut:end]
 
 
-def _start_of_comments(text: str, heading: int) -> int:
-    """Comments at the very top are about the whole file."""
-    comments = re.search(rf"^({_COMMENT})+\Z", text[:heading], re.M)
-    is_own = comments and comments.start() and _is_toml(text[: comments.start()])
-    return comments.start() if comments and is_own else heading
-
-
-def _is_toml(text: str) -> bool:
-    try:
-        tomllib.loads(text)
-    except tomllib.TOMLDecodeError:
-        return False
-    return True
+def _start_of_lines(text: str, end: int, pattern: re.Pattern[str]) -> int:
+    """Where the run of matching lines begins that stops at `end`."""
+    while end and pattern.fullmatch(text, start := text.rfind("\n", 0, end - 1) + 1, end):
+        end = start
+    return end
 
 
 def join(pieces: Sequence[Piece]) -> str:
@@ -83,11 +89,13 @@ def join(pieces: Sequence[Piece]) -> str:
         return block.name.strip(" \t\"'")
 
     uses = Counter(key(piece) for piece in pieces if isinstance(piece, Block))
-    text = ""
+    parts: list[str] = []
+    ending = ""
     for piece in pieces:
         if isinstance(piece, str):
-            text += piece.lstrip("\n") if text.endswith("\n\n") else piece
+            parts.append(piece.lstrip("\n") if ending == "\n\n" else piece)
         else:
             heading = f"[[{piece.name}]]" if uses[key(piece)] > 1 else f"[{piece.name}]"
-            text += piece.above + heading + piece.remark + piece.body
-    return text.rstrip("\n") + "\n"
+            parts.append(piece.above + heading + piece.remark + piece.body)
+        ending = (ending + parts[-1])[-2:]
+    return "".join(parts).rstrip("\n") + "\n"

@@ -1,6 +1,7 @@
 """The report as lines for a terminal. No line is ever read as markup."""
 
 import textwrap
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -23,7 +24,13 @@ class Line(NamedTuple):
 
 def printable(text: str) -> str:
     """Show control characters, so that an exception's text cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    return "".join(c if is_plain(c) or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def is_plain(character: str) -> bool:
+    """Spaces of any width are, and so are the joiners that Persian and emoji are written with."""
+    is_space = unicodedata.category(character) == "Zs"
+    return character.isprintable() or is_space or character in "\u200c\u200d"
 
 
 def describe_failure(

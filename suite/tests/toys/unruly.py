@@ -39,6 +39,13 @@ def spin_in_c():
         ctypes.PyDLL(None).sleep(600)
 
 
+def fork_helpers():
+    for ending, status in ((sys.exit, 0), (lambda: sys.exit(3), 3), (lambda: 1 / 0, 1)):
+        if not (child := os.fork()):
+            ending()
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == status
+
+
 def raise_interrupt():
     raise KeyboardInterrupt
 
@@ -69,6 +76,7 @@ exits = misbehaving(start_children, lambda: sys.exit(0))
 exits_at_once = misbehaving(start_children, lambda: os._exit(0))
 is_killed = misbehaving(start_children, lambda: os.kill(os.getpid(), signal.SIGKILL))
 interrupts_itself = misbehaving(start_children, raise_interrupt)
+forks_helpers = misbehaving(fork_helpers)
 leaks_children = misbehaving(start_children)
 raises_markup = misbehaving(raise_markup)
 lacks_a_package = misbehaving(import_absent_package)

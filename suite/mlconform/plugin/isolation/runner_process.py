@@ -39,7 +39,7 @@ class RunnerProcess:
 
     def __init__(self, tag: str, folder: Path) -> None:
         self._tag = tag
-        self.busy = False
+        self.busy = True  # Until it has answered its first request.
         self.is_spoiled = False
         self.stack_file = folder / "stack"
         self._output_file = folder / "output"
@@ -121,6 +121,7 @@ class RunnerProcess:
             return output.read(end - start).decode(errors="replace")
 
     def kill(self) -> None:
+        self.busy = True  # So that a kill which is broken off is done again.
         # The tag finds children that left the group; the group, those that lost the tag.
         reaper.sweep(self._tag)
         with contextlib.suppress(ProcessLookupError):

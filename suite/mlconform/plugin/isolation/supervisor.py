@@ -69,6 +69,9 @@ class Supervisor:
 
     def run(self, request: PlannedCase | Smoke) -> tuple[Finding, str]:
         """The finding, and what was printed on the way."""
+        if self._runner and self._runner.busy:
+            # An outer time limit broke off the last request, whose answer would be taken for this.
+            self._discard_runner()
         try:
             runner = self._runner or self.start()
         except UsageError as error:
