@@ -115,6 +115,11 @@ def in_workers(kind, **options):
     return kind(Rows(np.random.rand), 3, shuffle=True, num_workers=1, **options)
 
 
+def validated_by_persistent_workers():
+    validation = DataLoader([0], num_workers=1, persistent_workers=True)
+    return [0], lambda: sum(validation)
+
+
 SOURCES = {
     "numpy": lambda: ([0], np.random.randn),
     "python": lambda: ([0], lambda: random.gauss()),
@@ -130,6 +135,7 @@ SOURCES = {
     "a generator made on first use": lambda: DataLoader(Rows(Jitter())),
     "workers": lambda: in_workers(DataLoader),
     "persistent workers": lambda: in_workers(DataLoader, persistent_workers=True),
+    "another loader's persistent workers": validated_by_persistent_workers,
     "a position": Endless,
     "a position inside a loader": lambda: DataLoader(Endless()),
     "a pass to finish": FinishesItsPass,

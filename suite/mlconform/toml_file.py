@@ -7,7 +7,7 @@ from typing import Any
 
 from mlconform.errors import UsageError
 
-MOST_BYTES = 10_000_000
+MOST_CHARACTERS = 10_000_000
 MOST_LEVELS = 32
 
 _TOO_DEEP = f"It nests more than {MOST_LEVELS} levels deep, which is the limit."
@@ -19,11 +19,11 @@ _DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:[ \t]*+{_KEY_PART}[ \t]*+\.){{{MOST_LE
 def read_toml(path: Path, advice: str = "") -> dict[str, Any]:
     """A `UsageError` says what is wrong with "it", followed by `advice` if that is its syntax."""
     try:
-        with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
-            raise UsageError(f"It is larger than {MOST_BYTES / 1e6:g} MB, which is the limit.")
-        if _DEEP_KEY.search(text := content.decode("utf-8-sig")):
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MOST_CHARACTERS + 1)
+        if len(text) > MOST_CHARACTERS:
+            raise UsageError(f"It is larger than {MOST_CHARACTERS / 1e6:g} MB, which is the limit.")
+        if _DEEP_KEY.search(text):
             raise UsageError(_TOO_DEEP)
         document = tomllib.loads(text)
     except OSError as error:

@@ -37,10 +37,7 @@ class InputState:
     def _find(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         """By path: all objects, the generators, and the data sources with a position."""
         everything = dict(reachable(self._roots, self._skip))
-        sources: dict[str, Any] = {}
-        for path, value in everything.items():
-            if path.startswith(_DATA) and _has_position(value):
-                sources[path] = value
+        sources = {p: v for p, v in everything.items() if p.startswith(_DATA) and _has_position(v)}
         found = {path: each for path, each in everything.items() if generators.is_generator(each)}
         return everything, found, sources
 
@@ -91,16 +88,16 @@ class InputState:
         is_empty = True
         if self._has_loaded_a_position:
             self._has_loaded_a_position = False
-            found = self._find()[1].values()
-            states = generators.global_states(), list(map(generators.state_of, found))
+            global_states = generators.global_states()
+            states = [(each, generators.state_of(each)) for each in self._find()[1].values()]
             for batch in self._batches:
                 is_empty = False
                 yield batch
             if not is_empty:
                 return
             # The position was the end of the last pass, and this source had that left to finish.
-            generators.set_global_states(states[0])
-            for generator, state in zip(found, states[1], strict=True):
+            generators.set_global_states(global_states)
+            for generator, state in states:
                 generators.set_state(generator, state)
         yield from self._batches
 
@@ -115,9 +112,10 @@ class InputState:
                 )
 
     def _persistent_loaders(self) -> list[tuple[str, Any]]:
+        """Those for validation too, since starting workers draws from a generator."""
         return [
             (path, value)
-            for path, value in reachable({_DATA: self._batches}, self._skip)
+            for path, value in reachable(self._roots, self._skip)
             if issubclass(type(value), DataLoader) and getattr(value, "persistent_workers", False)
         ]
 
