@@ -1,5 +1,6 @@
 """Each mistake stops with its cause, and loses no checkpoint."""
 
+import dataclasses
 import re
 
 import pytest
@@ -161,19 +162,26 @@ def test_a_damaged_newest_checkpoint_falls_back(tmp_path):
     assert (tmp_path / "ckpt-6.npz.damaged").read_bytes() == damaged
 
 
-def test_no_changed_byte_is_loaded(tmp_path):
+def test_no_flipped_bit_is_loaded(tmp_path):
     run_experiment(probe_config(tmp_path), "train", tmp_path)
     path = tmp_path / "ckpt-6.npz"
     content, original = path.read_bytes(), read_checkpoint(path)
 
-    for place in range(len(content)):
-        path.write_bytes(content[:place] + bytes([content[place] ^ 4]) + content[place + 1 :])
+    # No checksum covers the zip directory, so each of its bits is tried.
+    directory = content.index(b"PK\x01\x02")
+    flips = [(place, place % 8) for place in range(directory)]
+    flips += [(place, bit) for place in range(directory, len(content)) for bit in range(8)]
+
+    for place, bit in flips:
+        path.write_bytes(
+            content[:place] + bytes([content[place] ^ 1 << bit]) + content[place + 1 :]
+        )
         try:
             loaded = read_checkpoint(path)
         except checkpoint_file.DamagedCheckpoint:
             continue
         assert_same(loaded.weights, original.weights)
-        assert (loaded.step, loaded.position) == (original.step, original.position)
+        assert dataclasses.replace(loaded, weights=original.weights) == original
 
 
 def test_with_only_damaged_checkpoints_it_does_not_start_again(tmp_path):
@@ -186,12 +194,12 @@ def test_with_only_damaged_checkpoints_it_does_not_start_again(tmp_path):
 def test_a_checkpoint_of_a_later_format_is_not_taken_for_damage(tmp_path, monkeypatch):
     run_experiment(probe_config(tmp_path, "trainer.train_steps=2"), "train", tmp_path)
     with monkeypatch.context() as later:
-        later.setattr(checkpoint_file, "FORMAT", 2)
+        later.setattr(checkpoint_file, "FORMAT", 3)
         checkpoint_file.write_checkpoint(
             checkpoint_file.Checkpoint(4, {}, {}, {}, (0, 0), "", {}), tmp_path / "ckpt-4.npz"
         )
 
-    with pytest.raises(CheckpointError, match=r"has format 2.*Upgrade"):
+    with pytest.raises(CheckpointError, match=r"has format 3.*Upgrade"):
         run_experiment(probe_config(tmp_path), "train", tmp_path)
 
 

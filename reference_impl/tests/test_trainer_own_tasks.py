@@ -2,8 +2,10 @@
 
 import enum
 from pathlib import Path
+from typing import Any
 
 import pytest
+from pydantic import Field
 
 from mlconform_reference import trainer
 from mlconform_reference.trainer import ConfigError, DataError, NonFiniteError
@@ -64,6 +66,7 @@ class RichTask(trainer.TaskConfig):
     sizes: tuple[int, ...] = (1, 2)
     vocabulary: Path = Path("words")
     colour: Colour = Colour.RED
+    extras: dict[str, Any] = Field(default={})
 
 
 class Rich(trainer.Experiment):
@@ -81,6 +84,19 @@ def test_tuples_paths_and_enums_go_through_files(tmp_path):
 
     assert config.task == RichTask(sizes=(3,), vocabulary=Path("a/b"), colour=Colour.BLUE)
     assert trainer.load_config(Rich, tmp_path / "params.yaml") == config
+
+
+def test_untyped_settings_are_recorded_exactly(tmp_path):
+    extras = {
+        "a": {0: (1, "no"), "0": "None"},
+        "b.c": [float("inf"), "010", "(1, 2)", "(3"],
+        "on": 1,
+    }
+    config = trainer.load_config(Rich, [], {"task.extras": extras, "trainer.train_steps": 1})
+
+    trainer.run_experiment(config, "train", tmp_path)
+
+    assert trainer.load_config(Rich, tmp_path / "params.yaml").task.extras == extras
 
 
 def test_a_setting_without_a_default_is_named():

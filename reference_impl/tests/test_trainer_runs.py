@@ -11,6 +11,8 @@ import pytest
 import tensorflow as tf
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
+from mlconform_fixtures.tfrecords import write_videos
+from mlconform_fixtures.videos import make_videos
 from mlconform_reference.trainer import (
     CheckpointError,
     ConfigError,
@@ -146,6 +148,20 @@ def test_other_validation_data_does_not_replace_the_best(tmp_path):
         run_experiment(other, "train_and_eval", tmp_path)
 
     assert (tmp_path / "best" / "ckpt-6.npz").read_bytes() == before
+
+
+@pytest.mark.parametrize("change", ["files", "num_sample_frames"])
+def test_scores_on_as_many_other_examples_do_not_replace_the_best(video_records, tmp_path, change):
+    best = "trainer.best_checkpoint_export_subdir=best,trainer.best_checkpoint_eval_metric=loss"
+    run_experiment(video_config(video_records, None, best), "train_and_eval", tmp_path)
+    shorter = write_videos(tmp_path / "shorter", make_videos(frames=2))
+    other = {"input_path": str(shorter)} if change == "files" else {"num_sample_frames": 2}
+    more = {"task.validation_data": other, "trainer.train_steps": 8}
+
+    with pytest.raises(ConfigError, match=f"{change} was .* do not compare"):
+        run_experiment(video_config(video_records, None, best, more), "train_and_eval", tmp_path)
+
+    assert list(list_checkpoints(tmp_path)) == list(list_checkpoints(tmp_path / "best")) == [4]
 
 
 def test_sigterm_saves_the_step_that_was_reached(tmp_path):

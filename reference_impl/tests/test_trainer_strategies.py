@@ -72,6 +72,15 @@ def test_xla_gives_the_same(video_records, tmp_path, more):
     assert_same(weights(compiled), weights(plain), 1e-4)
 
 
+def in_own_network(script, flags):
+    command = ["unshare", "--map-root-user", "--net", sys.executable, "-c"]
+    run = subprocess.run(
+        [*command, textwrap.dedent(script), *flags], env=ENVIRONMENT, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr
+    return run
+
+
 # TensorFlow's servers listen on every address, so these get a network that has only loopback.
 TWO_WORKERS = """
     import fcntl, json, os, socket, struct, subprocess, sys
@@ -106,19 +115,52 @@ def test_two_workers_train_resume_and_evaluate_like_one(tmp_path):
         *(f"--params_override={json.dumps(each)}" for each in (probe_settings(tmp_path), more)),
         "--params_override=runtime.distribution_strategy=multi_worker_mirrored",
     ]
-    command = ["unshare", "--map-root-user", "--net", sys.executable, "-c"]
 
-    run = subprocess.run(
-        [*command, textwrap.dedent(TWO_WORKERS), *flags],
-        env=ENVIRONMENT,
-        capture_output=True,
-        text=True,
-    )
+    run = in_own_network(TWO_WORKERS, flags)
 
-    assert run.returncode == 0, run.stderr
     assert_same(read_checkpoint(tmp_path / "both" / "ckpt-6.npz").weights, weights(alone), 1e-6)
     last_two = [json.loads(line) for line in run.stdout.splitlines()[-2:]]
     assert last_two == [pytest.approx({"step": 6, **alone.evaluations[6]}, abs=1e-6)] * 2
+
+
+# In a network of its own, with one address that is not loopback.
+REACHABLE = """
+    import fcntl, json, os, socket, struct, sys
+    import psutil
+    from mlconform_reference.trainer import main
+
+    SIOCSIFFLAGS, SIOCSIFADDR, UP = 0x8914, 0x8916, 1
+    fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", UP))
+    address = struct.pack("16sH2x4s16x", b"lo:outward", socket.AF_INET, bytes([192, 0, 2, 1]))
+    fcntl.ioctl(socket.socket(), SIOCSIFADDR, address)
+
+    def run(hosts, *more):
+        cluster = {"worker": [f"{host}:{20001 + at}" for at, host in enumerate(hosts)]}
+        task = {"type": "worker", "index": 0}
+        os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
+        status = main([*sys.argv[1:], *more])
+        ports = [each for each in psutil.net_connections() if each.status == "LISTEN"]
+        print("result", status, len(ports))
+
+    run(["127.0.0.1", "127.0.0.2"])
+    run(["localhost", "[::1]"])
+    run(["localhost"], "--tpu=grpc://127.0.0.1:20002")
+    run(["localhost"], "--params_override=runtime.allow_open_ports=true")
+"""
+
+
+def test_a_loopback_cluster_that_others_can_reach_opens_no_port_unasked(tmp_path):
+    flags = [
+        *("--experiment=probe", "--mode=train", f"--model_dir={tmp_path / 'model'}"),
+        f"--params_override={json.dumps(probe_settings(tmp_path))}",
+        "--params_override=runtime.distribution_strategy=multi_worker_mirrored",
+    ]
+
+    run = in_own_network(REACHABLE, flags)
+
+    results = [line for line in run.stdout.splitlines() if line.startswith("result")]
+    assert results == ["result 2 0"] * 3 + ["result 0 1"]
+    assert run.stderr.count("reaches this machine over lo:outward") == 3
 
 
 @pytest.mark.parametrize(

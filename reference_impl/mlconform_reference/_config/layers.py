@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from mlconform_reference._config.errors import SettingsError, excerpt, shortened
 from mlconform_reference._config.foreign_keys import ForeignKey
@@ -151,7 +151,7 @@ def _with_untyped(section: _Section, settings: Mapping[str, Any]) -> _Section:
         if isinstance(value := getattr(section, name), Section) and name in settings:
             exact[name] = _with_untyped(value, settings[name])
         elif _is_untyped(field.annotation) and name in settings:
-            is_as_given = _json({name: value}) == _json({name: settings[name]})
+            is_as_given = _json({name: value}) == _json(from_json(_json({name: settings[name]})))
             exact[name] = settings[name] if is_as_given else value  # or a validator changed it
     return section.model_copy(update=exact)
 

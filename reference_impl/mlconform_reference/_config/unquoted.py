@@ -36,7 +36,7 @@ def meant(value: Any, key: str, doubts: list[str]) -> Any:
     """A copy with the unquoted words read. What could mean two things is added to `doubts`."""
     if isinstance(value, Mapping):
         return {
-            meant_key(name, key, doubts): meant(inner, f"{key}.{name}", doubts)
+            _meant_key(name, key, doubts): meant(inner, f"{key}.{name}", doubts)
             for name, inner in value.items()
         }
     if type(value) in (list, tuple):
@@ -56,7 +56,12 @@ def meant(value: Any, key: str, doubts: list[str]) -> Any:
         return str(value)
 
 
-def meant_key(name: Any, key: str, doubts: list[str]) -> Any:
+def needs_quotes(text: str) -> bool:
+    doubts: list[str] = []
+    return meant(Unquoted(text), "", doubts) != text or bool(doubts)
+
+
+def _meant_key(name: Any, key: str, doubts: list[str]) -> Any:
     """As a key, `on` or `no` is a name."""
     return str(name) if name in _SWITCHES else meant(name, key, doubts)
 

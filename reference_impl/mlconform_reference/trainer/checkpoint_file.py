@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from mlconform_reference._files import atomic_write
 from mlconform_reference.trainer.errors import CheckpointError, NonFiniteError
 
-FORMAT = 1
+FORMAT = 2
 
 _FACTS = "facts.json"
 
@@ -37,6 +37,8 @@ class Checkpoint:
     """Identifies the order of the records that `position` counts in."""
     metrics: Mapping[str, float]
     """Empty, unless it was saved as the best."""
+    evaluated_on: Mapping[str, Any] = field(default_factory=dict)
+    """What `metrics` depend on beside the weights. Format 1 lacks it."""
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
@@ -71,10 +73,10 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
             if bad := archive.zip.testzip():
                 raise ValueError(f"the checksum of {bad} is wrong")
             facts = json.loads(archive[_FACTS].tobytes())
-            if (version := facts.pop("format")) != FORMAT:
+            if (version := facts.pop("format")) not in (1, FORMAT):
                 raise CheckpointError(
-                    f"{path} has format {version}, and this version reads format {FORMAT}. "
-                    "Upgrade mlconform."
+                    f"{path} has format {version}, and this version reads up to format "
+                    f"{FORMAT}. Upgrade mlconform."
                 )
             for group in ("weights", "slots"):
                 facts[group] = {name: archive[f"{group}/{name}"] for name in facts[group]}

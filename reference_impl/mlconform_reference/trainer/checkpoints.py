@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 from mlconform_reference.trainer.checkpoint_file import (
     Checkpoint,
@@ -65,7 +66,10 @@ def save(checkpoint: Checkpoint, folder: Path, keep: int | None) -> None:
 class Best:
     """A folder with one checkpoint, which holds the metrics that a better one must beat."""
 
-    def __init__(self, folder: Path, metric: str, *, higher: bool) -> None:
+    def __init__(
+        self, folder: Path, metric: str, evaluated_on: Mapping[str, Any], *, higher: bool
+    ) -> None:
+        self._evaluated_on = evaluated_on
         self._folder = folder
         self._metric = metric
         self._sign = 1 if higher else -1
@@ -90,7 +94,8 @@ class Best:
 
     def replace(self, checkpoint: Checkpoint, metrics: Mapping[str, float]) -> None:
         path = self._folder / f"ckpt-{checkpoint.step}.npz"
-        write_checkpoint(dataclasses.replace(checkpoint, metrics=metrics), path)
+        best = dataclasses.replace(checkpoint, metrics=metrics, evaluated_on=self._evaluated_on)
+        write_checkpoint(best, path)
         self._metrics = metrics
         for other in set(list_checkpoints(self._folder).values()) - {path}:
             other.unlink(missing_ok=True)
@@ -100,14 +105,21 @@ class Best:
 
     def _stored_metrics(self, path: Path) -> Mapping[str, float] | None:
         try:
-            metrics = read_checkpoint(path).metrics
+            best = read_checkpoint(path)
         except DamagedCheckpoint as error:
             warnings.warn(f"{error} The best is chosen anew.", stacklevel=2)
             set_aside([path])
             return None
-        if self._metric not in metrics:
+        if self._metric not in best.metrics:
             raise ConfigError(
                 f"{path} was not saved as the best by {self._metric}, and would be replaced. "
                 "Choose another trainer.best_checkpoint_export_subdir."
             )
-        return metrics
+        for name, value in self._evaluated_on.items():
+            if (before := best.evaluated_on.get(name, value)) != value:
+                raise ConfigError(
+                    f"{path} was chosen as the best when {name} was {before!r}. It is {value!r} in "
+                    "this run, so the scores do not compare. Choose another "
+                    "trainer.best_checkpoint_export_subdir."
+                )
+        return best.metrics

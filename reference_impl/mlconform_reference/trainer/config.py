@@ -1,6 +1,6 @@
 """The settings that every task shares. Where the Model Garden has one, it has the same key."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from mlconform_reference._config.section import Section
+from mlconform_reference._config.section import Section, null_means
 from mlconform_reference.trainer.optimizers import OptimizerConfig
 
 
@@ -26,8 +26,12 @@ class RuntimeConfig(Section):
     tpu: str | None = None
     num_tpus: PositiveInt | None = None
     """How many of its cores to use. None takes all."""
-    mixed_precision_dtype: Literal["float32", "bfloat16"] = "float32"
+    mixed_precision_dtype: Annotated[Literal["float32", "bfloat16"], null_means("float32")] = (
+        "float32"
+    )
     enable_xla: bool = False
+    allow_open_ports: bool = False
+    """Start a cluster on loopback even though other machines can reach its ports."""
 
     @property
     def is_on_tpu(self) -> bool:
@@ -72,7 +76,7 @@ class DataConfig(Section):
     global_batch_size: PositiveInt = 32
     shuffle_buffer_size: NonNegativeInt = 256
     """0 turns off the shuffle of both files and records. Evaluation never shuffles."""
-    cycle_length: PositiveInt = 8
+    cycle_length: Annotated[PositiveInt, null_means(8)] = 8
     """How many files are read, and mixed, at a time."""
 
 

@@ -1,14 +1,18 @@
 """From an experiment's defaults, files and overrides to a checked config, and back to a file."""
 
-import io
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from ruamel.yaml import YAML
-
-from mlconform_reference._config.layers import FORMAT, SettingsError, defaults, load_layers
+from mlconform_reference._config.layers import (
+    FORMAT,
+    SettingsError,
+    defaults,
+    load_layers,
+    settings_of,
+)
+from mlconform_reference._config.writing import dump
 from mlconform_reference.trainer.errors import ConfigError
 from mlconform_reference.trainer.task import Experiment
 
@@ -23,7 +27,7 @@ def load_config(
     """Each file wins over the defaults and the files before it, and each override over all."""
     files = [files] if isinstance(files, str | os.PathLike) else files
     try:
-        config = load_layers(experiment, files, overrides)
+        config = load_layers(experiment, files, overrides, foreign=experiment._foreign_keys)
     except SettingsError as error:
         raise ConfigError(str(error)) from None
     for problem in _without_effect(config, defaults(experiment)):
@@ -32,11 +36,7 @@ def load_config(
 
 
 def to_yaml(config: Experiment) -> bytes:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.default_flow_style = False
-    text = io.BytesIO()
-    yaml.dump({"format": FORMAT, **config.model_dump(mode="json")}, text)
-    return text.getvalue()
+    return dump({"format": FORMAT, **settings_of(config)})
 
 
 def _without_effect(config: Experiment, unchanged: Mapping[str, Any]) -> Iterator[str]:

@@ -77,5 +77,7 @@ def _reason(error: Exception) -> str:
     if isinstance(error, UnicodeDecodeError):
         return "it cannot be parsed"
     text = re.sub(r"\{\{.*?\}\}|\[Op:.*", "", getattr(error, "message", str(error)), flags=re.S)
+    if failed := re.search(r"assertion failed: \[(.*?)\]", text):
+        return failed[1]
     # A record that is no protocol buffer is quoted whole.
     return re.sub(r"' failed with.*|, value: '.*", "", text, flags=re.S).strip().rstrip(".")

@@ -91,7 +91,7 @@ class _Run:
 
         intervals = [trainer.summary_interval, trainer.checkpoint_interval]
         if evaluator:
-            self._open_best()
+            self._open_best(evaluator)
             intervals.append(trainer.validation_interval)
             # A kill may have come between that step's save and its evaluation.
             if resumed and due(trainer.validation_interval):
@@ -158,7 +158,7 @@ class _Run:
         self.result.step = checkpoint.step
         # A checkpoint with metrics is a best one, whose folder needs no best of its own.
         if keeping_best and not checkpoint.metrics:
-            self._open_best()
+            self._open_best(evaluator)
         self._evaluate(evaluator, lambda: checkpoint)
         return True
 
@@ -202,7 +202,7 @@ class _Run:
             raise ConfigError("trainer.best_checkpoint_export_subdir must not be model_dir itself.")
         return Evaluator(self._config, self._task, self._strategy)
 
-    def _open_best(self) -> None:
+    def _open_best(self, evaluator: Evaluator) -> None:
         trainer = self._config.trainer
         if trainer.best_checkpoint_eval_metric and self._is_chief and not self._best:
             folder = self._folder / trainer.best_checkpoint_export_subdir
@@ -212,7 +212,7 @@ class _Run:
                 trainer.best_checkpoint_metric_comp,
             )
             higher = better == "higher" if better else not metric.endswith("loss")
-            self._best = checkpoints.Best(folder, metric, higher=higher)
+            self._best = checkpoints.Best(folder, metric, evaluator.conditions, higher=higher)
 
     def _evaluate(self, evaluator: Evaluator, checkpoint: Callable[[], Checkpoint]) -> None:
         metrics = evaluator.run(lambda count: self._reporter.advance("evaluated", count))

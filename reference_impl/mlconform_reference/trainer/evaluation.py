@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from mlconform_reference.trainer import task_checks
+from mlconform_reference.trainer.config import DataConfig
 from mlconform_reference.trainer.damage import naming_damage, require_records
 from mlconform_reference.trainer.errors import DataError, NonFiniteError
 from mlconform_reference.trainer.ranking import METRICS, Ranking
@@ -47,6 +48,18 @@ class Evaluator:
         strategy = build_strategy(config.runtime)
         return cls(config, task_checks.build_task(config, strategy), strategy)
 
+    @property
+    def conditions(self) -> dict[str, Any]:
+        """Two results compare only while these are the same."""
+        task = self._config.task
+        # The keys that all tasks share say where and how fast to read, and not what.
+        data = task.validation_data.model_dump(mode="json", exclude=set(DataConfig.model_fields))
+        return {
+            "the size of the validation files": self._stream.size,
+            "task.evaluation.top_k": task.evaluation.top_k,
+            **{f"task.validation_data.{name}": value for name, value in data.items()},
+        }
+
     def run(self, on_examples: Callable[[int], None] = lambda count: None) -> dict[str, float]:
         loss = targets = 0.0
         examples = 0
@@ -57,7 +70,9 @@ class Evaluator:
         ):
             for element in self._batches:
                 is_real, *parts = (part.numpy() for part in self._traced(*element))
-                losses, counts, *ranked = (part[is_real > 0] for part in parts)
+                losses, counts, rows = (part[is_real > 0] for part in parts[:3])
+                is_ranked = np.repeat(is_real > 0, parts[2].astype(int))
+                ranked = [part[is_ranked] for part in parts[3:]]
                 loss += losses.sum(dtype=np.float64)
                 targets += counts.sum(dtype=np.float64)
                 if not math.isfinite(loss):
@@ -68,9 +83,9 @@ class Evaluator:
                     raise NonFiniteError(
                         f"A score is NaN in the batch after {examples} example(s)."
                     )
-                if ranked:
+                if ranked and is_ranked.any():
                     ranking.add(*ranked)
-                examples += len(losses)
+                examples += int(rows.sum())
                 on_examples(examples)
             metrics = ranking.result() if ranking.examples else {}
         if not targets:
@@ -87,5 +102,7 @@ class Evaluator:
 
     def _infer(self, batch: Batch) -> list[tf.Tensor]:
         outputs = task_checks.forward(self.task, batch, False, tf.zeros([2], tf.int64))
-        parts = outputs.losses, outputs.targets, *(outputs.ranking or ())
+        rows = outputs.ranking_rows
+        rows = tf.ones_like(outputs.losses) if rows is None else rows
+        parts = outputs.losses, outputs.targets, rows, *(outputs.ranking or ())
         return [tf.cast(part, tf.float32) for part in parts]

@@ -1,12 +1,12 @@
 """The learning rate of each update, counted from 0. The keys are the Model Garden's."""
 
 import math
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import tensorflow as tf
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from mlconform_reference._config.section import Section
+from mlconform_reference._config.section import Section, null_means
 
 
 class Constant(Section):
@@ -39,7 +39,7 @@ class Exponential(Section):
     initial_learning_rate: NonNegativeFloat = 0.1
     decay_steps: PositiveInt = 1000
     decay_rate: float = Field(default=0.95, gt=0, le=1)
-    staircase: bool = False
+    staircase: Annotated[bool, null_means(False)] = False
     offset: NonNegativeInt = 0
 
     def at(self, step: tf.Tensor) -> tf.Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from mlconform_reference.trainer.checkpoint_file import Arrays, Checkpoint
+from mlconform_reference.trainer.config import TaskConfig
 from mlconform_reference.trainer.errors import CheckpointError
 from mlconform_reference.trainer.stream import Position
 from mlconform_reference.trainer.task import Experiment, Task
@@ -36,8 +37,11 @@ def restore(
 ) -> None:
     """Without `training`, only the weights."""
     pairs = [(checkpoint.weights, task.variables)]
+    # A setting that the task gained after the checkpoint was written had its default then.
+    usual = _default_model(config)
+    asked = config.task.model.model_dump(mode="json")
     problems = [
-        *_other_settings(checkpoint.model, config.task.model.model_dump(mode="json"), "task.model"),
+        *_other_settings(checkpoint.model, asked, usual, "task.model"),
         *_other_variables(checkpoint.weights, task.variables),
     ]
     if training:
@@ -62,11 +66,16 @@ def restore(
         )
 
 
-def _other_settings(saved: Any, asked: Any, key: str) -> Iterator[str]:
+def _default_model(config: Experiment) -> dict[str, Any]:
+    task = type(config).model_fields["task"].get_default(call_default_factory=True)
+    return task.model.model_dump(mode="json") if isinstance(task, TaskConfig) else {}
+
+
+def _other_settings(saved: Any, asked: Any, usual: Any, key: str) -> Iterator[str]:
     if isinstance(saved, dict) and isinstance(asked, dict):
-        # A key that only one has came or went with a version of the task.
-        for name in filter(saved.__contains__, asked):
-            yield from _other_settings(saved[name], asked[name], f"{key}.{name}")
+        for name, value in asked.items():
+            default = usual.get(name) if isinstance(usual, dict) else None
+            yield from _other_settings(saved.get(name, default), value, default, f"{key}.{name}")
     elif saved != asked:
         yield f"{key} was {saved!r} and is now {asked!r}"
 

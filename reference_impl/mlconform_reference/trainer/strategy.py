@@ -9,11 +9,12 @@ import tensorflow as tf
 
 from mlconform_reference.trainer.config import RuntimeConfig
 from mlconform_reference.trainer.errors import ConfigError
+from mlconform_reference.trainer.open_ports import require_private
 
 
 def build_strategy(runtime: RuntimeConfig) -> tf.distribute.Strategy:
     if runtime.is_on_tpu:
-        return _tpu(runtime.tpu, runtime.num_tpus)
+        return _tpu(runtime)
     if runtime.distribution_strategy == "multi_worker_mirrored":
         return _multi_worker(runtime)
     devices = _local_devices(runtime)
@@ -80,14 +81,24 @@ def _multi_worker(runtime: RuntimeConfig) -> tf.distribute.Strategy:
         gpus = tf.config.list_physical_devices("GPU")
         tf.config.set_visible_devices(gpus[: runtime.num_gpus], "GPU")
     try:
+        if not runtime.allow_open_ports:
+            require_private(_addresses(tf.distribute.cluster_resolver.TFConfigClusterResolver()))
         return tf.distribute.MultiWorkerMirroredStrategy()
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, RuntimeError, TypeError) as error:
         raise ConfigError(f"Cannot join the cluster in TF_CONFIG: {error}") from None
 
 
-def _tpu(name: str | None, cores: int | None) -> tf.distribute.Strategy:
+def _addresses(resolver: Any) -> list[str]:
+    cluster = resolver.cluster_spec()
+    return [address for job in cluster.jobs for address in cluster.job_tasks(job) if address]
+
+
+def _tpu(runtime: RuntimeConfig) -> tf.distribute.Strategy:
+    name, cores = runtime.tpu, runtime.num_tpus
     if not name:
         raise ConfigError("Name the TPU with --tpu or runtime.tpu. On a TPU VM that is 'local'.")
+    if name.startswith("grpc://") and not runtime.allow_open_ports:
+        require_private(name.split(","))  # Connecting starts a server in this process too.
     try:
         resolver, topology = _started_tpu(name)
         assignment = None

@@ -96,6 +96,11 @@ class Stream:
         facts = json.dumps([files, self._cycle, self._buffer, self._seed])
         return hashlib.sha256(facts.encode()).hexdigest()
 
+    @property
+    def size(self) -> int:
+        """The bytes of those shards that are local files."""
+        return sum(_local_size(name) or 0 for name in self.source.shards)
+
     def shards_from(self, position: Position) -> Iterator[int]:
         """Every shard once, in the order in which they are read from there."""
         blocks = range(position.block, position.block + 2 * self._blocks)

@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import tensorflow as tf
 
+from mlconform_reference._config.foreign_keys import ForeignKey
 from mlconform_reference._config.section import Section
 from mlconform_reference.trainer.config import RuntimeConfig, TaskConfig, TrainerConfig
 from mlconform_reference.trainer.errors import DataError
@@ -50,6 +51,8 @@ class Outputs:
     """Scores and multi-hot labels, both [examples, classes], for Hit@1, PERR, mAP and GAP."""
     state: Mapping[str, tf.Tensor] = field(default_factory=dict)
     """New values of variables that are not trained. They are averaged over the replicas."""
+    ranking_rows: tf.Tensor | None = None
+    """Per example, its number of rows in `ranking`, if not one. Each counts as an example."""
 
 
 class Task(ABC):
@@ -72,6 +75,7 @@ class Experiment(Section):
     runtime: RuntimeConfig = RuntimeConfig()
     trainer: TrainerConfig = TrainerConfig()
     task: TaskConfig = TaskConfig()
+    _foreign_keys: ClassVar[Mapping[str, ForeignKey]] = {}
 
     @abstractmethod
     def build_task(self) -> Task:

@@ -14,6 +14,10 @@ from pydantic import (
 from mlconform_reference._config.section import Section
 from mlconform_reference.trainer.config import DataConfig, Losses, TaskConfig
 
+Activation = Literal[
+    "relu", "relu6", "sigmoid", "tanh", "swish", "silu", "gelu", "elu", "selu", "softplus", "linear"
+]
+
 
 class VideoData(DataConfig):
     global_batch_size: PositiveInt = 1024
@@ -26,6 +30,10 @@ class VideoData(DataConfig):
     """None pads every video to `max_frames`."""
     sample_random_frames: bool = True
     """False samples a run of consecutive frames."""
+    input_per_feature_l2_norm: bool = False
+    segment_labels: bool = False
+    """Learn or evaluate the rated segments of each video, and not the video."""
+    segment_size: PositiveInt = 5
     allow_unlabelled: bool = False
     """The parser cannot tell a video without labels from a record that lacks the field."""
 
@@ -49,6 +57,7 @@ class VideoModel(Section):
     add_batch_norm: bool = True
     norm_momentum: float = Field(default=0.99, ge=0, lt=1)
     norm_epsilon: PositiveFloat = 1e-3
+    activation: Activation = "relu"
     pooling_method: Literal["average", "max", "swap"] = "average"
     use_context_gate_cluster_layer: bool = False
     context_gate_cluster_bottleneck_size: NonNegativeInt = 0
@@ -61,11 +70,16 @@ class VideoModel(Section):
         return self
 
 
+class VideoLosses(Losses):
+    l2_weight_decay: NonNegativeFloat = 1e-5
+    label_smoothing: float = Field(default=0.0, ge=0, le=1)
+
+
 class VideoTaskConfig(TaskConfig):
     model: VideoModel = VideoModel()
     train_data: VideoData = VideoData(num_sample_frames=30)
     validation_data: VideoData = VideoData(global_batch_size=128)
-    losses: Losses = Losses(l2_weight_decay=1e-5)
+    losses: VideoLosses = VideoLosses()
     gradient_clip_norm: NonNegativeFloat = 1.0
 
     @model_validator(mode="after")

@@ -1,8 +1,13 @@
 """Deep Bag of Frames, with its context gates and both heads."""
 
+import functools
+
 import tensorflow as tf
 
 from mlconform_reference.trainer.video.layers import BatchNorm, ContextGate, Dense, Pass, Weights
+
+# The Model Garden's functions of these names. The others are Keras's, and so those of tf.nn.
+_ACTIVATIONS = {"gelu": functools.partial(tf.nn.gelu, approximate=True), "linear": tf.identity}
 
 
 class Dbof:
@@ -10,6 +15,7 @@ class Dbof:
         config = self._config = weights.config
         head = config.agg_model
         self._classes = classes
+        self._activation = _ACTIVATIONS.get(config.activation) or getattr(tf.nn, config.activation)
         clusters, hidden = config.cluster_size, config.hidden_size
         self._cluster = Dense(weights, "cluster", features, clusters)
         self._hidden = Dense(weights, "hidden", clusters, hidden)
@@ -45,7 +51,7 @@ class Dbof:
         every = tf.ones_like(rows[:, :1])
         if self._norms:
             rows = self._norms["hidden"](rows, every, run)
-        rows = self._gated("input", tf.nn.relu(rows), every, run)
+        rows = self._gated("input", self._activation(rows), every, run)
         return self._gated("output", self._head(rows), every, run)
 
     def _gated(self, name: str, rows: tf.Tensor, mask: tf.Tensor, run: Pass) -> tf.Tensor:
@@ -58,18 +64,17 @@ class Dbof:
             rows = self._norms["cluster"](rows, mask, run)
         else:
             rows = self._cluster(rows)
-        return self._gated("cluster", tf.nn.relu(rows), mask, run)
+        return self._gated("cluster", self._activation(rows), mask, run)
 
     def _pooled(self, clusters: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         if self._config.pooling_method == "average":
             shares = mask / tf.reduce_sum(mask, axis=1, keepdims=True)
             return tf.squeeze(tf.matmul(shares, clusters, transpose_a=True), axis=1)
-        # No value is negative here, so a zero neither wins a maximum nor has a weight.
-        clusters *= mask
         if self._config.pooling_method == "max":
-            return tf.reduce_max(clusters, axis=1)
-        squares = tf.reduce_sum(tf.square(clusters), axis=1)
-        return tf.math.divide_no_nan(squares, tf.reduce_sum(clusters, axis=1))
+            return tf.reduce_max(clusters + (1 - mask) * tf.float32.min, axis=1)
+        signs = tf.stop_gradient(tf.sign(clusters) * mask)
+        squares = tf.reduce_sum(tf.square(clusters) * signs, axis=1)
+        return tf.math.divide_no_nan(squares, tf.reduce_sum(clusters * signs, axis=1))
 
     def _head(self, rows: tf.Tensor) -> tf.Tensor:
         head = self._config.agg_model

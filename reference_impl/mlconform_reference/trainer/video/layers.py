@@ -76,7 +76,8 @@ class BatchNorm:
             shares = mask / tf.reduce_sum(mask)
             mean = tf.matmul(shares, rows, transpose_a=True)[0]
             variance = tf.matmul(shares, tf.square(rows - mean), transpose_a=True)[0]
-            step = 1 - self._config.norm_momentum
+            # A batch of videos without segments has no rows, and so no statistics.
+            step = (1 - self._config.norm_momentum) * tf.sign(tf.reduce_sum(mask))
             run.state[f"{self._name}.mean"] = self._mean + step * (mean - self._mean)
             run.state[f"{self._name}.variance"] = self._variance + step * (
                 variance - self._variance

@@ -1,18 +1,16 @@
 """TFRecords of `SequenceExample`s. Frames are chosen before they are decoded, and stay bytes."""
 
-import gzip
-import warnings
-import zlib
+from collections.abc import Mapping
+from typing import Any
 
 import tensorflow as tf
 
-from mlconform_reference.trainer.errors import DataError
 from mlconform_reference.trainer.stream import hashed
 from mlconform_reference.trainer.task import Batch, Source, require_valid
 from mlconform_reference.trainer.video.config import VideoData
+from mlconform_reference.trainer.video.record_files import RecordFiles
+from mlconform_reference.trainer.video.segments import CONTEXT, find_segments
 from mlconform_reference.trainer.video.wire import find_layout
-
-_GZIP_MAGIC = b"\x1f\x8b\x08"
 
 _Parsed = tuple[tf.Tensor, tf.Tensor, tf.SparseTensor]
 
@@ -23,45 +21,31 @@ def dequantize(frames: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
     return (tf.cast(frames, tf.float32) + (4 / 512 - 2) * 255 / 4) * (mask * (4 / 255))
 
 
-def _compression(path: str) -> str:
-    try:
-        with tf.io.gfile.GFile(path, "rb") as file:
-            if not (start := file.read(len(_GZIP_MAGIC))):
-                warnings.warn(f"{path} is empty.", stacklevel=2)
-            if start != _GZIP_MAGIC:
-                return ""
-            file.seek(0)
-            # TensorFlow takes a file that is cut before its first byte for an empty one.
-            gzip.GzipFile(fileobj=file).read(1)
-    except (gzip.BadGzipFile, zlib.error):
-        return ""  # The length of a plain record can start with those bytes.
-    except EOFError:
-        raise DataError(f"{path} is a gzip file that is cut short.") from None
-    except tf.errors.OpError as error:
-        raise DataError(f"Cannot read {path}: {error.message}.") from None
-    return "GZIP"
-
-
 class VideoRecords(Source):
-    """A batch has `frames` as uint8, `lengths` and multi-hot `labels`."""
+    """A batch has `frames` as uint8, `lengths` and multi-hot `labels`.
+
+    With segment labels, those have a row per segment, as `rated` and the `videos` that they are
+    from do, and `segments` has their number for each video.
+    """
 
     # Few enough to stay in the cache, and for the allocator to keep their memory.
-    piece_size = 16
+    piece_size: int | None = 16
 
     def __init__(self, paths: list[str], config: VideoData) -> None:
         self.shards = paths
         self._config = config
-        self._files = tf.constant([(path, _compression(path)) for path in paths])
+        self._widths = dict(zip(config.feature_names, config.feature_sizes, strict=True))
+        self._files = RecordFiles(paths)
+        if config.segment_labels:
+            self.piece_size = None
 
     def read(self, shard: tf.Tensor) -> tf.data.Dataset:
-        path, compression = tf.unstack(self._files[shard])
-        # A buffer spares a remote file some requests, and costs a local one a copy of every byte.
-        is_remote = any("://" in shard for shard in self.shards)
-        return tf.data.TFRecordDataset(path, compression, None if is_remote else 0)
+        return self._files.read(shard)
 
     def decode(self, records: tf.Tensor, keys: tf.Tensor) -> Batch:
-        config = self._config
-        widths = dict(zip(config.feature_names, config.feature_sizes, strict=True))
+        config, widths = self._config, self._widths
+        if config.segment_labels:
+            return self._decode_segments(records, keys)
         label_feature = {config.label_field: tf.io.VarLenFeature(tf.int64)}
         layout = find_layout(records, widths)
 
@@ -72,19 +56,7 @@ class VideoRecords(Source):
             return layout.first_frames(config.max_frames), layout.counts, labels
 
         def parse() -> _Parsed:
-            feature = tf.io.FixedLenSequenceFeature([], tf.string, allow_missing=True)
-            context, lists, counts = tf.io.parse_sequence_example(
-                records, label_feature, dict.fromkeys(widths, feature)
-            )
-            count = counts[config.feature_names[0]]
-            for name, width in widths.items():
-                require_valid(counts[name] > 0, f"it has no frames of {name!r}")
-                require_valid(
-                    counts[name] == count, "its features differ in their numbers of frames"
-                )
-                due = width * tf.sequence_mask(counts[name], dtype=tf.int32)
-                problem = f"a frame of {name!r} does not have {width} bytes"
-                require_valid(tf.strings.length(lists[name]) == due, problem)
+            context, lists, count = self._parse(records, label_feature)
             chosen = self._choose(count, keys)
             parts = [tf.gather(lists[name], chosen, batch_dims=1) for name in widths]
             frames = tf.io.decode_raw(tf.strings.join(parts), tf.uint8)
@@ -99,6 +71,46 @@ class VideoRecords(Source):
             "lengths": tf.ensure_shape(tf.cast(lengths, tf.int32), [size]),
             "labels": self._multi_hot(labels, size),
         }
+
+    def _decode_segments(self, records: tf.Tensor, keys: tf.Tensor) -> Batch:
+        config = self._config
+        context, lists, counts = self._parse(records, CONTEXT)
+        found = find_segments(context, counts, config)
+        # Copies of a segment's one frame would give the result that the frame gives.
+        if config.num_sample_frames and config.segment_size > 1:
+            own_keys = hashed(tf.stack([tf.gather(keys, found.videos), found.starts], axis=1))
+            chosen, size = self._choose(found.lengths, own_keys), config.num_sample_frames
+            lengths = tf.fill(tf.shape(found.lengths), size)
+        else:
+            size, lengths = config.segment_size, found.lengths
+            chosen = tf.minimum(tf.range(size, dtype=tf.int64), lengths[:, None] - 1)
+        chosen += found.starts[:, None]
+        places = tf.stack([tf.zeros_like(chosen) + found.videos[:, None], chosen], axis=2)
+        parts = [tf.gather_nd(lists[name], places) for name in self._widths]
+        frames = tf.io.decode_raw(tf.strings.join(parts), tf.uint8)
+        return {
+            "frames": tf.reshape(frames, [-1, size, sum(config.feature_sizes)]),
+            "lengths": tf.cast(lengths, tf.int32),
+            "labels": found.labels,
+            "rated": found.rated,
+            "videos": found.videos,
+            "segments": tf.ensure_shape(found.per_video, keys.shape),
+        }
+
+    def _parse(self, records: tf.Tensor, wanted: Mapping[str, Any]) -> tuple[Any, Any, tf.Tensor]:
+        """The `wanted` part of the context, the frames by feature, and their number."""
+        feature = tf.io.FixedLenSequenceFeature([], tf.string, allow_missing=True)
+        context, lists, counts = tf.io.parse_sequence_example(
+            records, wanted, dict.fromkeys(self._widths, feature)
+        )
+        count = counts[self._config.feature_names[0]]
+        for name, width in self._widths.items():
+            require_valid(counts[name] > 0, f"it has no frames of {name!r}")
+            require_valid(counts[name] == count, "its features differ in their numbers of frames")
+            due = width * tf.sequence_mask(counts[name], dtype=tf.int32)
+            problem = f"a frame of {name!r} does not have {width} bytes"
+            require_valid(tf.strings.length(lists[name]) == due, problem)
+        return context, lists, count
 
     def _choose(self, counts: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
         """Frame numbers. A video that is too short repeats its last frame."""

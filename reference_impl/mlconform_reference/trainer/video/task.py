@@ -1,13 +1,19 @@
 """The video task, and the experiment with YouTube-8M's settings."""
 
+import dataclasses
+from collections.abc import Mapping
+from typing import ClassVar
+
 import tensorflow as tf
 
+from mlconform_reference._config.foreign_keys import ForeignKey
 from mlconform_reference.trainer.config import TrainerConfig
 from mlconform_reference.trainer.input_files import match_files
 from mlconform_reference.trainer.task import Batch, Experiment, Outputs, Source, Split, Task
 from mlconform_reference.trainer.video.config import VideoTaskConfig
 from mlconform_reference.trainer.video.dbof import Dbof
 from mlconform_reference.trainer.video.layers import Pass, Weights
+from mlconform_reference.trainer.video.model_garden_keys import MODEL_GARDEN_KEYS
 from mlconform_reference.trainer.video.records import VideoRecords, dequantize
 
 _EPSILON = 1e-7
@@ -17,6 +23,7 @@ _WARMUP_STEPS = 500
 
 
 class VideoExperiment(Experiment):
+    _foreign_keys: ClassVar[Mapping[str, ForeignKey]] = MODEL_GARDEN_KEYS
     task: VideoTaskConfig = VideoTaskConfig()
     trainer: TrainerConfig = TrainerConfig.model_validate(
         {
@@ -59,20 +66,50 @@ class VideoTask(Task):
         return VideoRecords(match_files(data.input_path, f"task.{split}.input_path"), data)
 
     def forward(self, batch: Batch, training: bool, seed: tf.Tensor) -> Outputs:
+        data = self._config.train_data if training else self._config.validation_data
         features = dequantize(batch["frames"], batch["lengths"])
-        return self.classify(features, batch["lengths"], batch["labels"], training)
+        if data.input_per_feature_l2_norm:
+            parts = tf.split(features, data.feature_sizes, axis=2)
+            features = tf.concat([tf.math.l2_normalize(part, axis=2) for part in parts], axis=2)
+        outputs = self.classify(
+            features, batch["lengths"], batch["labels"], training, batch.get("rated")
+        )
+        if "rated" not in batch:
+            return outputs
+        counts = batch["segments"]
+        losses, targets = (
+            tf.math.unsorted_segment_sum(part, batch["videos"], counts.shape[0])
+            for part in (outputs.losses, outputs.targets)
+        )
+        return dataclasses.replace(outputs, losses=losses, targets=targets, ranking_rows=counts)
 
     def classify(
-        self, features: tf.Tensor, lengths: tf.Tensor, labels: tf.Tensor, training: bool
+        self,
+        features: tf.Tensor,
+        lengths: tf.Tensor,
+        labels: tf.Tensor,
+        training: bool,
+        rated: tf.Tensor | None = None,
     ) -> Outputs:
+        """A class that is not `rated` has no loss, and ranks behind all that are."""
         run = Pass(training)
-        probabilities = self._model(features, lengths, run)
-        clipped = tf.clip_by_value(probabilities, _EPSILON, 1 - _EPSILON)
-        # Labels are 0 or 1, so one logarithm does for both terms.
-        chances = tf.where(labels > 0, clipped, 1 - clipped)
+        scores = self._model(features, lengths, run)
+        likelihoods, targets = self._log_likelihoods(scores, labels), tf.ones_like(labels)
+        if rated is not None:
+            likelihoods, targets = likelihoods * rated, rated
+            scores = tf.where(rated > 0, scores, -1.0)
         return Outputs(
-            losses=-tf.reduce_sum(tf.math.log(chances + _EPSILON), axis=1),
-            targets=tf.reduce_sum(tf.ones_like(labels), axis=1),
-            ranking=(probabilities, labels),
+            losses=-tf.reduce_sum(likelihoods, axis=1),
+            targets=tf.reduce_sum(targets, axis=1),
+            ranking=(scores, labels),
             state=run.state,
         )
+
+    def _log_likelihoods(self, probabilities: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        clipped = tf.clip_by_value(probabilities, _EPSILON, 1 - _EPSILON)
+        # Labels are 0 or 1, so one logarithm does for both terms.
+        right = tf.math.log(tf.where(labels > 0, clipped, 1 - clipped) + _EPSILON)
+        if not (share := self._config.losses.label_smoothing / 2):
+            return right
+        wrong = tf.math.log(tf.where(labels > 0, 1 - clipped, clipped) + _EPSILON)
+        return (1 - share) * right + share * wrong
