@@ -17,6 +17,7 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import box_iou
 
 from collector_jobs import start_python
+from exporter_models import STORED
 from mlconform_fixtures.detector import as_example, tiny_mask_rcnn, trained_mask_rcnn
 from mlconform_fixtures.shapes import make_scene
 from mlconform_reference.exporter import FORMATS, ArtifactError, ExportError, export, load_predictor
@@ -127,20 +128,41 @@ def test_the_styles_agree_whatever_the_padding_holds(predictors, name):
         np.testing.assert_allclose(caffe2[output], plain[output], atol=1e-4)
 
 
-def test_without_proposals_and_from_an_empty_example(cache, tmp_path):
+def test_without_proposals(cache, tmp_path):
     model = trained_mask_rcnn(cache, rpn_score_thresh=0.5)
     blank, scene = make_scene(0), make_scene(3, seed=7)
     images, _ = model.transform([as_example(blank)[0]])
     assert not len(model.rpn(images, {"0": model.backbone(images.tensors)})[0][0])
 
-    with pytest.warns(UserWarning, match="heads went unchecked"):
-        report = export(model, [blank.image], tmp_path, FORMATS[::2], skip_if_fail=True)
+    report = export(model, [blank.image, scene.image], tmp_path, ["pt2", "onnx", "torchscript"])
 
-    assert "int8 has no ranges" in report.failed["onnx_int8"]
-    assert list(report.exported) == ["pt2", "onnx", "torchscript"]
     for predictor in map(load_predictor, report.exported.values()):
         assert_same(predictor(blank.image), eager(model, blank))
         assert_same(predictor(scene.image), eager(model, scene))
+
+
+def test_examples_without_a_detection_are_refused(mask_rcnn, tmp_path):
+    with pytest.raises(ExportError, match="finds nothing in the examples"):
+        export(mask_rcnn, [make_scene(0).image], tmp_path / "out", FORMATS, skip_if_fail=True)
+
+    assert not (tmp_path / "out").exists()
+
+
+class DimsWideImages(torch.nn.Module):
+    def forward(self, features):
+        return features / 2 if features.shape[3] > 100 else features
+
+
+def test_a_backbone_that_branches_on_the_size(mask_rcnn, tmp_path):
+    mask_rcnn.backbone.append(DimsWideImages())
+
+    predictor = load_predictor(
+        export(mask_rcnn, EXAMPLES, tmp_path, ["torchscript"]).exported["torchscript"]
+    )
+
+    assert len(predictor.run(np.zeros((3, 64, 384), np.float32))["boxes"]) == 0
+    with pytest.raises(ValueError, match=r"image.shape\[2\] is 385\. The model branches"):
+        predictor.run(np.zeros((3, 64, 385), np.float32))
 
 
 def test_a_feature_pyramid(tmp_path):
@@ -207,7 +229,7 @@ def test_a_moved_folder_loads_in_a_fresh_process(folders, tmp_path, name, hidden
 def test_the_manifest_describes_the_artifact(folders):
     manifest = json.loads((folders["pt2@c2_ops"] / "predictor_info.json").read_text())
 
-    assert manifest["format"] == 1
+    assert manifest["format"] == 2
     assert manifest["outputs"][3] == {
         "name": "masks",
         "dtype": "float32",
@@ -233,8 +255,8 @@ def test_the_manifest_describes_the_artifact(folders):
         ("predictor_info.json", lambda content: content[:-9], "predictor_info.json is damaged"),
         (
             "predictor_info.json",
-            lambda c: c.replace(b'"format": 1', b'"format": 2'),
-            "has format 2",
+            lambda c: c.replace(b'"format": 2', b'"format": 3'),
+            "has format 3",
         ),
     ],
 )
@@ -247,6 +269,20 @@ def test_a_damaged_artifact_is_named(folders, tmp_path, file, damage, message):
 
     with pytest.raises(ArtifactError, match=message):
         load_predictor(path.parent)
+
+
+def test_a_manifest_of_format_1_still_says_how_to_detect(cache, folders, predictors, tmp_path):
+    """Its own model is too large to keep, and differs from this one only in the manifest."""
+    document = json.loads((STORED / "detector/predictor_info.json").read_text())
+    document["files"] = predictors["onnx"].manifest.files
+    (tmp_path / "predictor_info.json").write_text(json.dumps(document))
+    shutil.copy(folders["onnx"] / "model.onnx", tmp_path)
+    scene = make_scene(3, (80, 120))
+
+    found = load_predictor(tmp_path)(scene.image)
+
+    assert (document["format"], len(found["boxes"])) == (1, 3)
+    assert_same(found, eager(trained_mask_rcnn(cache), scene))
 
 
 def test_images_in_other_forms(predictors):
@@ -306,6 +342,26 @@ def mirrors_its_input(model):
     model.transform.register_forward_pre_hook(lambda _, inputs: ([inputs[0][0].flip(2)], None))
 
 
+def squares_its_scores(model):
+    model.register_forward_hook(
+        lambda _, __, found: [{**each, "scores": each["scores"] ** 2} for each in found]
+    )
+
+
+def rounds_its_masks(model):
+    model.register_forward_hook(
+        lambda _, __, found: [{**each, "masks": each["masks"].round()} for each in found]
+    )
+
+
+def renames_a_class_that_no_example_has(model):
+    model.roi_heads.box_predictor.cls_score.bias.data[3] = -30
+    model.roi_heads.detections_per_img = 100
+    model.register_forward_hook(
+        lambda _, __, found: [{**each, "labels": each["labels"].clamp(max=2)} for each in found]
+    )
+
+
 def has_oblong_masks(model):
     model.roi_heads.mask_roi_pool.output_size = (7, 5)
 
@@ -318,6 +374,9 @@ def has_no_mask_head(model):
     ("change", "message"),
     [
         (mirrors_its_input, "hooks"),
+        (squares_its_scores, "hooks"),
+        (rounds_its_masks, "hooks"),
+        (renames_a_class_that_no_example_has, "hooks"),
         (has_oblong_masks, "not square"),
         (has_no_mask_head, "mask head"),
     ],

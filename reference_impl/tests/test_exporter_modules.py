@@ -8,13 +8,12 @@ import pytest
 import torch
 from torch import nn
 
+from exporter_models import RUNTIMES
 from mlconform_fixtures.detector import as_example
 from mlconform_fixtures.shapes import make_scene
 from mlconform_reference import ema
 from mlconform_reference.exporter import ExportError, UnsupportedFormat, export, load_predictor
 from mlconform_reference.exporter.cli import main
-
-RUNTIMES = ["pt2", "onnx", "torchscript"]
 
 
 class Tagger(nn.Module):
@@ -82,15 +81,17 @@ class BakesItsLength(nn.Module):
         return x / len(x)
 
 
+class HasAnExportPath(nn.Module):
+    def forward(self, x):
+        return x * (2 if torch.compiler.is_exporting() else 3)
+
+
 @pytest.mark.parametrize(
     ("model", "name", "message"),
     [
-        (Branches(), "torchscript", "differs from the eager model"),
-        (
-            BakesItsLength(),
-            "torchscript",
-            r"differs from the eager model: on inputs of the shapes \[\[2",
-        ),
+        (Branches(), "torchscript", "values into Python"),
+        (BakesItsLength(), "torchscript", "holds as a constant"),
+        (HasAnExportPath(), "onnx", r"differs from the eager model: on inputs of the shapes \[\[3"),
         (Branches(), "pt2", "data-dependent"),
         (Branches(), "pt2@c2_ops", "Mask R-CNN alone"),
     ],
@@ -103,58 +104,6 @@ def test_a_failure_keeps_the_earlier_artifact(tmp_path, model, name, message):
         export(model, [torch.ones(3)], tmp_path, [name], dynamic_axes={"x": {0: "n"}})
 
     assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
-
-
-class PadsAnOddBatch(nn.Module):
-    def forward(self, rows):
-        return torch.cat([rows, rows[:1]]) if rows.shape[0] % 2 else rows + 0
-
-
-class CutsALongBatch(nn.Module):
-    def forward(self, rows):
-        return rows[:16] + 0 if rows.shape[0] > 16 else rows + 0
-
-
-class AveragesInALoop(nn.Module):
-    def forward(self, rows):
-        return sum(rows[place] for place in range(len(rows))) / len(rows)
-
-
-@pytest.mark.parametrize("name", ["pt2", "torchscript"])
-@pytest.mark.parametrize("model", [PadsAnOddBatch(), CutsALongBatch(), AveragesInALoop()])
-def test_a_size_that_became_a_constant_is_found(tmp_path, model, name):
-    with pytest.raises(ExportError, match=f"Cannot export {name}"):
-        export(model, [torch.rand(4, 2)], tmp_path, [name], dynamic_axes={"rows": {0: "batch"}})
-
-
-class DividesByItsLargestToken(nn.Module):
-    def forward(self, tokens):
-        return tokens / tokens.max().item()
-
-
-def test_an_integer_that_became_a_constant_is_found(tmp_path):
-    with pytest.raises(ExportError, match="differs from the eager model"):
-        export(DividesByItsLargestToken(), [torch.arange(9)], tmp_path, ["torchscript"])
-
-
-class Encoder(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.TransformerEncoder(
-            nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1
-        )
-
-    def forward(self, steps, is_padding):
-        return self.layers(steps, src_key_padding_mask=is_padding)
-
-
-def test_a_transformer_with_a_padded_example(tmp_path):
-    model, example = Encoder().eval(), (torch.rand(1, 5, 8), torch.arange(5)[None] > 2)
-
-    predictor = load_predictor(export(model, [example], tmp_path, ["pt2"]).exported["pt2"])
-
-    assert torch.backends.mha.get_fastpath_enabled()
-    torch.testing.assert_close(torch.tensor(predictor(*example))[:, :3], model(*example)[:, :3])
 
 
 def test_axes_as_a_list_are_refused(tmp_path):

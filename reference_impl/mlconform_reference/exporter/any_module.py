@@ -1,153 +1,219 @@
-"""Any module from tensors to a nest of tensors."""
+"""Any module from a nest of tensors to a nest of tensors."""
 
 import contextlib
-import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor, nn
 
-from mlconform_reference.exporter import schema
+from mlconform_reference.exporter import schema, variations
+from mlconform_reference.exporter.calls import Call, Example, possible_calls
 from mlconform_reference.exporter.comparing import difference
-from mlconform_reference.exporter.errors import ExportError
+from mlconform_reference.exporter.errors import ExportError, OtherBranch
 from mlconform_reference.exporter.formats import Format
 from mlconform_reference.exporter.manifest import TensorInfo
+from mlconform_reference.exporter.padded_places import refuse_reading_padded_places
 from mlconform_reference.exporter.predictor import Predictor
 from mlconform_reference.exporter.runtimes import Array
+from mlconform_reference.exporter.size_rules import Guard, SizeRules, small_sizes
 from mlconform_reference.exporter.subject import Program, Subject
 
 Axes = Mapping[str, Mapping[int, str]]
-Example = tuple[Tensor, ...]
 
-# Odd, and beyond the 16, 32 or 64 at which a model may begin to cut or split.
-_LONG = 67
+
+class _Trial(NamedTuple):
+    inputs: Example
+    outputs: list[Array]
 
 
 class _Flat(nn.Module):
-    def __init__(self, model: nn.Module, outputs: schema.Schema) -> None:
+    def __init__(self, model: nn.Module, call: Call, outputs: schema.Schema) -> None:
         super().__init__()
         self.model = model
-        self._outputs = outputs
+        self._call, self._outputs = call, outputs
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(schema.flatten(self._outputs, self.model(*inputs)))
+        answer = self._call.invoke(self.model, inputs)
+        if schema.describe(answer) != self._outputs:
+            raise ExportError(
+                "The model's outputs are nested otherwise than for the first example."
+            )
+        return tuple(schema.flatten(self._outputs, answer))
 
 
 class AnyModule(Subject):
     def __init__(self, model: nn.Module, examples: Sequence[Any], axes: Axes) -> None:
-        self._examples = list(map(_as_example, examples))
-        first = self._examples[0]
-        self._inputs = _describe_inputs(model, first, axes)
-        if any(each.dtype == torch.bfloat16 for each in first):
-            raise ExportError(
-                "A predictor takes NumPy arrays, which have no bfloat16. Use float16."
-            )
+        self._call, self._schema = _find_call(model, examples[0])
+        self._module = _Flat(model, self._call, self._schema).eval()
+        flat = list(map(self._call.flatten, examples))
+        self._inputs = _describe_inputs(self._call, flat[0], axes)
         try:
-            self._schema = schema.describe(model(*(each.clone() for each in first)))
-            self._module = _Flat(model, self._schema).eval()
-            self._trials = [(example, self._eager(example)) for example in self._examples]
+            self._examples = [_Trial(example, self._eager(example)) for example in flat]
         except ExportError:
             raise
         except Exception as error:
             raise ExportError(f"The eager model fails on an example: {error!r}") from error
-        # A trace bakes in a size or a branch, which only another input shows.
-        others = [tuple(map(_with_other_values, first))]
-        for name, size in self._sizes(first).items():
-            sizes = {max(size - 1, 2), 2 * size + 1, *[_LONG] * (size < _LONG)}
-            others += (self._resized(first, name, other) for other in sorted(sizes))
-        for other in others:
-            with contextlib.suppress(Exception):
-                self._trials.append((other, self._eager(other)))
+        varying = variations.varying_axes(flat[0], self._inputs)
+        if empty := [label for label, size in varying if not size]:
+            raise ExportError(f"The first example's {empty[0]} is 0. Give one that is not empty.")
+        # torch.export takes a size of 1 for a constant.
+        ones = {axis: 2 for axis in varying if axis[1] == 1}
+        self._traced = variations.resized(flat[0], self._inputs, ones)
+        self._axes = variations.varying_axes(self._traced, self._inputs)
+        self._masked = self._trials(variations.other_masks(self._traced))
+        self._variations = self._masked + self._trials([variations.other_values(self._traced)])
+        self._variations += self._trials(map(self._resized, variations.other_sizes(self._axes)))
+        self._small = self._trials(map(self._resized, variations.small_mixes(self._axes)))
+        refuse_reading_padded_places(model, self._eager, self._examples + self._variations)
 
     def _eager(self, example: Example) -> list[Array]:
         return [
             each.detach().numpy().copy() for each in self._module(*(e.clone() for e in example))
         ]
 
-    def _sizes(self, example: Example) -> dict[str, int]:
-        pairs = zip(self._inputs, example, strict=True)
-        sizes = (
-            each for info, tensor in pairs for each in zip(info.shape, tensor.shape, strict=True)
-        )
-        return {label: size for label, size in sizes if isinstance(label, str)}
+    def _trials(self, inputs: Iterable[Example]) -> list[_Trial]:
+        """Those that the model takes."""
+        trials = []
+        for each in inputs:
+            with contextlib.suppress(Exception):
+                trials.append(_Trial(each, self._eager(each)))
+        return trials
 
-    def _resized(self, example: Example, name: str, size: int) -> Example:
-        """Its first slice stays first, as a mask needs. The others come unevenly often."""
-        picks = torch.arange(size) ** 2 // size % max(self._sizes(example)[name], 1)
+    def _resized(self, sizes: Mapping[variations.Axis, int]) -> Example:
+        return variations.resized(self._traced, self._inputs, sizes)
 
-        def resized(tensor: Tensor, info: TensorInfo) -> Tensor:
-            for axis, label in enumerate(info.shape):
-                if label == name and tensor.numel():
-                    tensor = tensor.index_select(axis, picks)
-            return tensor
+    def _shapes(self, example: Example) -> dict[str, list[int]]:
+        return {i.name: list(t.shape) for i, t in zip(self._inputs, example, strict=True)}
 
-        return tuple(map(resized, example, self._inputs))
-
-    def program(self, kind: Format) -> Program:
-        if kind.is_caffe2:
+    def program(self, *, is_caffe2: bool) -> Program:
+        if is_caffe2:
             raise ExportError("The Caffe2 style is for torchvision's Mask R-CNN alone.")
         outputs = []
         for place, path in enumerate(schema.leaves(self._schema)):
-            name, seen = ".".join(map(str, ("output", *path))), [t[1][place] for t in self._trials]
+            name = ".".join(map(str, ("output", *path)))
+            seen = [trial.outputs[place] for trial in self._examples + self._variations]
             sizes = map(set, zip(*(array.shape for array in seen), strict=False))
             shape: list[int | str] = [each.pop() if len(each) == 1 else "?" for each in sizes]
             outputs.append(TensorInfo(name, seen[0].dtype.name, shape))
-        # torch.export takes a size of 1 for a constant.
-        example = self._examples[0]
-        for label, size in self._sizes(example).items():
-            if size == 1:
-                example = self._resized(example, label, 2)
-        copies = [each.clone() for each in example]
-        return Program(self._module, copies, self._inputs, outputs, self._schema)
+        copies = [each.clone() for each in self._traced]
+        return Program(self._module, copies, self._inputs, self._call.schema, outputs, self._schema)
 
-    def calibration(self) -> Sequence[Sequence[Array]]:
-        return [[each.numpy() for each in example] for example in self._examples]
+    def calibration(self, rules: SizeRules) -> Sequence[Sequence[Array]]:
+        """Attention to few places averages less, and so reaches further than in an example."""
+        others = (
+            trial
+            for trial in self._masked + self._small
+            if all(map(Tensor.numel, trial.inputs))
+            and not rules.complaint(self._shapes(trial.inputs))
+            and not any(np.isnan(each).any() for each in trial.outputs)
+        )
+        return [[each.numpy() for each in trial.inputs] for trial in (*self._examples, *others)]
+
+    def size_rules(self, predictor: Predictor, guards: list[Guard], program: Program) -> SizeRules:
+        rules = SizeRules(program.shapes, list(guards), [])
+        for trial in self._small + self._examples:
+            shapes = self._shapes(trial.inputs)
+            small = small_sizes(shapes, rules.traced)
+            broken = [at for at, guard in enumerate(guards) if not guard.is_met(shapes)]
+            if not small or small in rules.small or any(guards[at].branch for at in broken):
+                continue
+            with contextlib.suppress(Exception):
+                if not _difference(predictor, trial, is_int8=False):
+                    rules.small.append(small)
+                    for at in broken:
+                        rules.guards[at] = dataclasses.replace(guards[at], spares_small=True)
+        for axis in self._axes:
+            self._refuse_a_fixed_axis(axis, rules)
+        return rules
+
+    def _refuse_a_fixed_axis(self, axis: variations.Axis, rules: SizeRules) -> None:
+        label, traced = axis
+        # Alone, or with the axes that may have to be like it.
+        for labels in ({label}, {name for name, size in self._axes if size == traced}):
+            for other in (*range(2, traced), *range(traced + 1, 4 * traced + 64)):
+                shapes = {
+                    info.name: [
+                        other if name in labels and size == traced else size
+                        for name, size in zip(info.shape, rules.traced[info.name], strict=True)
+                    ]
+                    for info in self._inputs
+                }
+                if not (complaint := rules.complaint(shapes)):
+                    return
+        raise ExportError(f"It cannot vary in {label}. {complaint}")
 
     def objection(self, predictor: Predictor, kind: Format) -> str | None:
+        rules, traced = predictor.manifest.sizes, self._shapes(self._traced)
+        assert rules
+        for trial in self._examples:
+            if problem := _difference(predictor, trial, is_int8=kind.is_int8):
+                return problem
         # Values that no example has are outside the range that int8 was calibrated for.
-        for inputs, outputs in self._trials[: len(self._examples) if kind.is_int8 else None]:
-            got = predictor.run(*inputs)
-            for (name, array), expected in zip(got.items(), outputs, strict=True):
-                if problem := difference(array, expected, is_int8=kind.is_int8):
-                    shapes = [list(each.shape) for each in inputs]
-                    return f"on inputs of the shapes {shapes}, {name} {problem}"
+        for trial in () if kind.is_int8 else self._variations:
+            if rules.complaint(shapes := self._shapes(trial.inputs)):
+                continue
+            try:
+                if problem := _difference(predictor, trial, is_int8=False):
+                    return problem
+            except OtherBranch:
+                if shapes == traced:  # So it was the values that chose the branch.
+                    raise
         return None
 
 
-def _as_example(example: Any) -> Example:
-    parts = example if isinstance(example, tuple) else (example,)
-    try:
-        return tuple(torch.as_tensor(part).detach().cpu() for part in parts)
-    except (RuntimeError, TypeError, ValueError):
-        raise ExportError(
-            f"An example is {example!r:.80}. Give a tensor, or a tuple of them."
-        ) from None
+def _difference(predictor: Predictor, trial: _Trial, *, is_int8: bool) -> str | None:
+    got = predictor.run(*trial.inputs)
+    for (name, array), expected in zip(got.items(), trial.outputs, strict=True):
+        if problem := difference(array, expected, is_int8=is_int8):
+            shapes = [list(each.shape) for each in trial.inputs]
+            return f"on inputs of the shapes {shapes}, {name} {problem}"
+    return None
 
 
-def _with_other_values(tensor: Tensor) -> Tensor:
-    """Half a token's number is a token's too. A mask of 0 and 1 stays."""
-    if tensor.is_floating_point() or tensor.is_complex():
-        return -tensor
-    return tensor // 2 if (tensor > 1).any() else tensor
+def _find_call(model: nn.Module, example: Any) -> tuple[Call, schema.Schema]:
+    """The first that the model takes, and the nest of its outputs."""
+    errors: dict[str, Exception] = {}
+    for call in possible_calls(model, example):
+        flat = [each.clone() for each in call.flatten(example)]
+        try:
+            answer = call.invoke(model, flat)
+        except Exception as error:
+            errors[call.style] = error
+        else:
+            return call, schema.describe(answer)
+    causes = (f"{e!r}" + f" (called by {style})" * (len(errors) > 1) for style, e in errors.items())
+    raise ExportError(f"The eager model fails on an example: {'; '.join(causes)}") from next(
+        iter(errors.values())
+    )
 
 
-def _describe_inputs(model: nn.Module, example: Example, axes: Axes) -> list[TensorInfo]:
-    parameters = inspect.signature(model.forward).parameters.values()
-    named = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    names = [*named, *(f"input_{place}" for place in range(len(named), len(example)))]
+def _describe_inputs(call: Call, example: Example, axes: Axes) -> list[TensorInfo]:
     inputs = {
         name: TensorInfo(name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape))
-        for name, tensor in zip(names, example, strict=False)
+        for name, tensor in zip(call.names, example, strict=True)
     }
-    for name, varying in axes.items():
+    if not example or len(inputs) < len(example):
+        raise ExportError(f"An example needs tensors with distinct names, and has {call.names}.")
+    for path, varying in _by_path(axes):
+        name = path if path in inputs else path.removeprefix(f"{call.parameter}.")
         if not isinstance(varying, Mapping) or not all(isinstance(axis, int) for axis in varying):
-            raise ExportError(f"dynamic_axes has {varying!r} for {name!r}. Write {{0: 'batch'}}.")
+            raise ExportError(f"dynamic_axes has {varying!r} for {path!r}. Write {{0: 'batch'}}.")
         for axis, label in varying.items():
             if name not in inputs or not -len(inputs[name].shape) <= axis < len(inputs[name].shape):
                 shapes = {each.name: each.shape for each in inputs.values()}
                 raise ExportError(
-                    f"dynamic_axes names axis {axis} of {name!r}. The inputs are {shapes}."
+                    f"dynamic_axes names axis {axis} of {path!r}. The inputs are {shapes}."
                 )
             inputs[name].shape[axis] = str(label)
     return list(inputs.values())
+
+
+def _by_path(axes: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """{"batch": {"ids": AXES}} is {"batch.ids": AXES}."""
+    for name, inner in axes.items():
+        if isinstance(inner, Mapping) and any(isinstance(v, Mapping) for v in inner.values()):
+            yield from _by_path(inner, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", inner

@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import dataclasses
 import importlib
 import random
+import shutil
 import sys
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -15,12 +17,14 @@ import torch
 from torch import nn
 
 from mlconform_reference.ema.model_tensors import unwrapped
+from mlconform_reference.exporter import runtimes
 from mlconform_reference.exporter.any_module import AnyModule, Axes
-from mlconform_reference.exporter.converters import Converter
-from mlconform_reference.exporter.errors import ExportError
-from mlconform_reference.exporter.formats import Format
+from mlconform_reference.exporter.converters import Converter, quiet
+from mlconform_reference.exporter.errors import ExportError, Refusal
+from mlconform_reference.exporter.formats import Format, parse_format
 from mlconform_reference.exporter.manifest import Manifest, checksum, write_manifest
-from mlconform_reference.exporter.predictor import load_predictor
+from mlconform_reference.exporter.padded_places import fast_path
+from mlconform_reference.exporter.predictor import Predictor
 from mlconform_reference.exporter.subject import Subject
 
 
@@ -28,14 +32,15 @@ from mlconform_reference.exporter.subject import Subject
 def isolated() -> Iterator[None]:
     """Without gradients, and with the caller's random numbers as they would have been."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    # A Transformer's fast path cannot be exported, and differs from the other at padded places.
-    had_fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            fast_path(is_enabled=False),  # A Transformer's cannot be exported.
+        ):
             yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(had_fast_path)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 
@@ -43,24 +48,64 @@ def isolated() -> Iterator[None]:
 class ArtifactWriter:
     def __init__(self, model: nn.Module, examples: Sequence[Any], axes: Axes) -> None:
         self._subject = _subject_for(model, examples, axes)
-        self._converter = Converter(self._subject)
+        self._converters: dict[bool, Converter] = {}
 
     def write(self, kind: Format, folder: Path) -> None:
-        program, path = self._subject.program(kind), folder / kind.file
-        self._converter.write(program, kind, path)
+        manifest = (self._write_int8 if kind.is_int8 else self._write_floats)(kind, folder)
+        files = {each.name: checksum(each) for each in sorted(folder.iterdir())}
+        write_manifest(dataclasses.replace(manifest, files=files), folder)
+
+    def _write_floats(self, kind: Format, folder: Path) -> Manifest:
+        if kind.is_caffe2 not in self._converters:
+            program = self._subject.program(is_caffe2=kind.is_caffe2)
+            self._converters[kind.is_caffe2] = Converter(program)
+        converter, path = self._converters[kind.is_caffe2], folder / kind.file
+        program, guards = converter.program, converter.write(kind, path)
         makers = ["torch", *["onnxscript"] * (kind.runtime == "onnx")]
         manifest = Manifest(
             predictor_type=kind.name,
             inputs=program.inputs,
+            inputs_schema=program.inputs_schema,
+            sizes=None,
             outputs=program.outputs,
             outputs_schema=program.outputs_schema,
-            conventions=program.conventions,
+            conventions=self._subject.conventions(kind),
             runtime=_versions(_needs(kind, path)),
             exported_with=_versions(makers),
-            files={each.name: checksum(each) for each in sorted(folder.iterdir())},
+            files={},
         )
-        write_manifest(manifest, folder)
-        if objection := self._subject.objection(load_predictor(folder), kind):
+        run = runtimes.load(folder, manifest, "cpu")
+        sizes = self._subject.size_rules(Predictor(manifest, run), guards, program)
+        manifest = dataclasses.replace(manifest, sizes=sizes)
+        self._compare(Predictor(manifest, run), kind)
+        return manifest
+
+    def _write_int8(self, kind: Format, folder: Path) -> Manifest:
+        """Only the floats are exact enough to show at which sizes the graph is right."""
+        from mlconform_reference.exporter.quantising import quantise
+
+        (source := folder / "floats").mkdir()
+        manifest = dataclasses.replace(
+            self._write_floats(parse_format(kind.runtime), source),
+            predictor_type=kind.name,
+            conventions=self._subject.conventions(kind),
+        )
+        names = [each.name for each in manifest.inputs]
+        assert manifest.sizes
+        batches = self._subject.calibration(manifest.sizes)
+        feeds = (dict(zip(names, batch, strict=True)) for batch in batches)
+        with quiet():
+            quantise(source / kind.file, feeds, folder / kind.file)
+        shutil.rmtree(source)
+        self._compare(Predictor(manifest, runtimes.load(folder, manifest, "cpu")), kind)
+        return manifest
+
+    def _compare(self, predictor: Predictor, kind: Format) -> None:
+        try:
+            objection = self._subject.objection(predictor, kind)
+        except Refusal as error:
+            raise ExportError(f"It refuses an input that the model takes. {error}") from None
+        if objection:
             raise ExportError(f"It differs from the eager model: {objection}.")
 
 

@@ -1,75 +1,93 @@
-"""From a program to a file."""
+"""From a program to a file, and the guards on sizes under which that file is the program."""
 
 import contextlib
 import logging
-import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map
 
-from mlconform_reference.exporter.errors import ExportError
+from mlconform_reference.exporter.capturing import Capture
 from mlconform_reference.exporter.formats import Format
-from mlconform_reference.exporter.runtimes import Array
-from mlconform_reference.exporter.subject import Program, Subject
-
-_QUANTISED = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
+from mlconform_reference.exporter.full_disk import file_for_torch
+from mlconform_reference.exporter.model_lines import Line
+from mlconform_reference.exporter.size_rules import Guard
+from mlconform_reference.exporter.subject import Program
+from mlconform_reference.exporter.tracing import trace
 
 
 class Converter:
     """It keeps what several formats share: capturing a large model takes most of the time."""
 
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
-        self._captured: dict[bool, torch.export.ExportedProgram] = {}
-        self._onnx: dict[bool, Any] = {}
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._general: tuple[Capture, list[Guard]] | None = None
+        self._onnx: tuple[Any, list[Guard]] | None = None
 
-    def write(self, program: Program, kind: Format, path: Path) -> None:
-        with _quiet():
+    def write(self, kind: Format, path: Path) -> list[Guard]:
+        with quiet():
             if kind.runtime == "torchscript":
-                torch.jit.trace(program.module, _arguments(program, kind), check_trace=False).save(
-                    path
-                )
-            elif kind.runtime == "pt2":
-                _save_without_example(self._capture(program, kind), path)
-            elif kind.is_int8:
-                batches = self._subject.calibration()
-                _quantise(self._to_onnx(program, kind), program, batches, path)
-            else:
-                self._to_onnx(program, kind).save(path)
+                return self._write_torchscript(path)
+            if kind.runtime == "pt2":
+                return self._write_pt2(path)
+            return self._write_onnx(path)
 
-    def _capture(self, program: Program, kind: Format) -> torch.export.ExportedProgram:
-        if kind.is_caffe2 not in self._captured:
-            shapes = torch.export.ShapesCollection()
-            for tensor, info in zip(program.example, program.inputs, strict=True):
-                varying = (axis for axis, size in enumerate(info.shape) if isinstance(size, str))
-                shapes[tensor] = dict.fromkeys(varying, torch.export.Dim.DYNAMIC)
-            self._captured[kind.is_caffe2] = torch.export.export(
-                program.module, _arguments(program, kind), dynamic_shapes=shapes
-            )
-        return self._captured[kind.is_caffe2]
+    def _capture(self, *, is_general: bool) -> tuple[Capture, list[Guard]]:
+        capture = Capture(self.program, is_general=is_general)
+        return capture, capture.branch_guards() + capture.torch_guards()
 
-    def _to_onnx(self, program: Program, kind: Format) -> Any:
-        if kind.is_caffe2 not in self._onnx:
-            self._onnx[kind.is_caffe2] = torch.onnx.export(
-                self._capture(program, kind),
-                input_names=[each.name for each in program.inputs],
-                output_names=[each.name for each in program.outputs],
+    def _general_capture(self) -> tuple[Capture, list[Guard]]:
+        self._general = self._general or self._capture(is_general=True)
+        return self._general
+
+    def _write_torchscript(self, path: Path) -> list[Guard]:
+        guards: list[Guard] = []
+        guarded: set[Line] = set()
+        if any(isinstance(size, str) for each in self.program.inputs for size in each.shape):
+            # Where torch.export fails, the trace checks every branch itself.
+            with contextlib.suppress(Exception):
+                capture, guards = self._general_capture()
+                guarded = capture.branch_lines
+        traced = trace(self.program, guarded)
+        with path.open("wb") as file:
+            torch.jit.save(traced, file)
+        return guards
+
+    def _write_pt2(self, path: Path) -> list[Guard]:
+        capture, guards = self._capture(is_general=False)
+        exported = capture.exported
+        # The example may be somebody's data. With none at all, a loaded program checks no sizes.
+        exported.example_inputs = tree_map(torch.zeros_like, exported.example_inputs)
+        with file_for_torch(path) as file:
+            torch.export.save(exported, file)
+        return guards
+
+    def _write_onnx(self, path: Path) -> list[Guard]:
+        from mlconform_reference.exporter.onnx_attention import scaled_dot_product_attention
+
+        if not self._onnx:
+            capture, guards = self._general_capture()
+            attention = torch.ops.aten.scaled_dot_product_attention.default
+            model = torch.onnx.export(
+                capture.exported,
+                input_names=[each.name for each in self.program.inputs],
+                output_names=[each.name for each in self.program.outputs],
+                custom_translation_table={attention: scaled_dot_product_attention},
                 dynamo=True,
                 verbose=False,
             )
-        return self._onnx[kind.is_caffe2]
-
-
-def _arguments(program: Program, kind: Format) -> tuple[Any, ...]:
-    return (list(program.example),) if kind.is_caffe2 else tuple(program.example)
+            # Adaptive pooling, for one, becomes a pooling that is right for some sizes alone.
+            self._onnx = model, guards + [g for g in capture.torch_guards() if g not in guards]
+        model, guards = self._onnx
+        model.save(path)
+        return guards
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The converters warn of much that the comparison with the eager model settles."""
     level, root = logging.root.manager.disable, logging.getLogger()
     handlers = list(root.handlers)
@@ -80,41 +98,3 @@ def _quiet() -> Iterator[None]:
     finally:
         logging.disable(level)
         root.handlers[:] = handlers  # The quantiser sets up logging if nobody has.
-
-
-def _save_without_example(captured: torch.export.ExportedProgram, path: Path) -> None:
-    """The example may be somebody's data. With none at all, a loaded program checks no sizes."""
-    example = captured.example_inputs
-    captured.example_inputs = tree_map(torch.zeros_like, example)
-    try:
-        torch.export.save(captured, path)
-    finally:
-        captured.example_inputs = example
-
-
-def _quantise(model: Any, program: Program, batches: Sequence[Sequence[Array]], path: Path) -> None:
-    import onnx
-    from onnxruntime import quantization
-
-    names = [each.name for each in program.inputs]
-    feeds = (dict(zip(names, batch, strict=True)) for batch in batches)
-
-    class Examples(quantization.CalibrationDataReader):  # type: ignore[misc]
-        def get_next(self) -> dict[str, Array] | None:
-            return next(feeds, None)
-
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(source := Path(folder, "model.onnx"))
-        quantization.quantize_static(
-            source,
-            path,
-            Examples(),
-            op_types_to_quantize=_QUANTISED,
-            per_channel=True,
-            # Weights of 7 bits, since sums of 8 overflow on processors without VNNI.
-            reduce_range=True,
-            activation_type=quantization.QuantType.QUInt8,
-        )
-    weights = onnx.load(path).graph.initializer
-    if not any(each.data_type == onnx.TensorProto.INT8 and len(each.dims) > 1 for each in weights):
-        raise ExportError("The model has no float32 convolution or linear layer to quantise.")

@@ -11,3 +11,11 @@ class UnsupportedFormat(ExportError):
 
 class ArtifactError(ExportError):
     """A predictor's folder is incomplete, damaged or of a later format."""
+
+
+class Refusal(ValueError):
+    """A predictor does not take this input, since it could differ from the model there."""
+
+
+class OtherBranch(Refusal):
+    """A trace found that the model would take a branch that the trace does not hold."""

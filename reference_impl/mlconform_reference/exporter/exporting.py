@@ -36,8 +36,8 @@ def export(
 ) -> Report:
     """Write `output_dir/FORMAT` for each format. The model is left as it is.
 
-    `examples` is a list. For a Mask R-CNN each is an image, and otherwise a tensor or a tuple of
-    them. `dynamic_axes` maps a parameter of `forward` and an axis to a name for that size.
+    `examples` is a list. For a Mask R-CNN each is an image, and otherwise a tensor, or a tuple
+    or a dict of them. `dynamic_axes` maps an input's name and an axis to a name for that size.
     """
     from mlconform_reference.exporter.artifacts import ArtifactWriter, isolated
 

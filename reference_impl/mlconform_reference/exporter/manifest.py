@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from mlconform_reference.exporter import schema
 from mlconform_reference.exporter.errors import ArtifactError, ExportError
 from mlconform_reference.exporter.formats import parse_format
+from mlconform_reference.exporter.size_rules import SizeRules, parse_rules
 
-FORMAT = 1
+FORMAT = 2
 NAME = "predictor_info.json"
 _RESIZE = {"min_size", "max_size", "fixed_size"}
 
@@ -27,6 +28,9 @@ class TensorInfo(NamedTuple):
 class Manifest:
     predictor_type: str
     inputs: list[TensorInfo]
+    inputs_schema: schema.Schema
+    sizes: SizeRules | None
+    """Format 1 has none."""
     outputs: list[TensorInfo]
     outputs_schema: schema.Schema
     conventions: dict[str, Any]
@@ -62,20 +66,34 @@ def read_manifest(folder: Path) -> Manifest:
         raise
     except OSError as error:
         raise ArtifactError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    except (AttributeError, ExportError, LookupError, TypeError, ValueError) as error:
+    except (
+        AttributeError,
+        ExportError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise ArtifactError(f"{path} is damaged: {error!r}.") from None
     return manifest
 
 
 def _parse(document: dict[str, Any], path: Path) -> Manifest:
-    if (version := document.pop("format")) != FORMAT:
+    if (version := document.pop("format")) not in (1, FORMAT):
         raise ArtifactError(
-            f"{path} has format {version!r}, and this version reads format {FORMAT}. "
+            f"{path} has format {version!r}, and this version reads up to format {FORMAT}. "
             "Upgrade mlconform."
         )
     for side in ("inputs", "outputs"):
         document[side] = [TensorInfo(**each) for each in document[side]]
+    ranks = {each.name: len(each.shape) for each in document["inputs"]}
+    if version == 1:
+        document |= {"inputs_schema": schema.of_flat_call(list(ranks)), "sizes": None}
+    else:
+        document["sizes"] = parse_rules(document["sizes"], ranks)
     manifest = Manifest(**document)
+    if len(list(schema.leaves(manifest.inputs_schema))) != len(manifest.inputs):
+        raise ValueError("inputs_schema does not fit the inputs")
     if len(list(schema.leaves(manifest.outputs_schema))) != len(manifest.outputs):
         raise ValueError("outputs_schema does not fit the outputs")
     if parse_format(manifest.predictor_type).file not in manifest.files:

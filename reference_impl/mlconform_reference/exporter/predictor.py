@@ -1,6 +1,7 @@
 """An exported folder, ready to be called."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from mlconform_reference.exporter import images, runtimes, schema
 from mlconform_reference.exporter.detector_styles import Detections, detections_in, inputs_for
+from mlconform_reference.exporter.errors import Refusal
 from mlconform_reference.exporter.formats import parse_format
 from mlconform_reference.exporter.manifest import Manifest, TensorInfo, read_manifest
 from mlconform_reference.exporter.runtimes import Array
@@ -18,18 +20,29 @@ class Predictor:
         self.manifest = manifest
         self._run = run
 
-    def __call__(self, *inputs: Any) -> Any:
-        """A detector takes an image, and answers in its frame. Any other model is as it was."""
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """A detector takes an image, and answers in its frame. Any other model is as it was.
+
+        One dict may stand for the keywords.
+        """
         if self.manifest.conventions:
-            return self._detect(*inputs)
-        return schema.unflatten(self.manifest.outputs_schema, list(self.run(*inputs).values()))
+            return self._detect(*inputs, **named)
+        call = self.manifest.inputs_schema
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping) and not named:
+            inputs, named = (), dict(inputs[0])
+        outputs = self.run(*schema.flatten_call(call, inputs, named))
+        return schema.unflatten(self.manifest.outputs_schema, list(outputs.values()))
 
     def run(self, *inputs: Any) -> dict[str, Array]:
         """The artifact alone, from the manifest's `inputs` to its `outputs` by name."""
         if len(inputs) != len(due := self.manifest.inputs):
             names = ", ".join(each.name for each in due)
             raise TypeError(f"The model takes {names}, and was given {len(inputs)} input(s).")
-        outputs = self._run(list(map(_checked, inputs, due)))
+        arrays = list(map(_checked, inputs, due))
+        shapes = {each.name: array.shape for each, array in zip(due, arrays, strict=True)}
+        if self.manifest.sizes and (complaint := self.manifest.sizes.complaint(shapes)):
+            raise Refusal(complaint)
+        outputs = self._run(arrays)
         return {
             each.name: array for each, array in zip(self.manifest.outputs, outputs, strict=True)
         }
@@ -69,7 +82,7 @@ def _checked(value: Any, due: TensorInfo) -> Array:
         for size, got in zip(due.shape, array.shape, strict=True)
     )
     if not fits or array.dtype != due.dtype:
-        raise ValueError(
+        raise Refusal(
             f"{due.name} is {array.dtype} {list(array.shape)}, and the model takes "
             f"{due.dtype} {due.shape}."
         )

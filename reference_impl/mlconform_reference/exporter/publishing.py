@@ -10,6 +10,7 @@ from pathlib import Path
 from mlconform_reference._files import sync
 from mlconform_reference.exporter import manifest
 from mlconform_reference.exporter.errors import ExportError
+from mlconform_reference.exporter.full_disk import naming_a_full_disk
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -21,11 +22,12 @@ def replacing(folder: Path) -> Iterator[Path]:
     for stale in folder.parent.glob(f".{folder.name}.*.partial"):
         shutil.rmtree(stale, ignore_errors=True)
     draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.partial")
-    draft.mkdir()
     try:
-        yield draft
-        for path in [*draft.iterdir(), draft]:
-            sync(path)
+        with naming_a_full_disk(draft):
+            draft.mkdir()
+            yield draft
+            for path in [*draft.iterdir(), draft]:
+                sync(path)
         _exchange(draft, folder)
         sync(folder.parent)
     finally:

@@ -1,4 +1,4 @@
-"""Nested outputs as a flat list, and back. A dict's values come in the order of its sorted keys."""
+"""Nested inputs or outputs as a flat list, and back."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 from mlconform_reference.exporter.errors import ExportError
 
 Schema = dict[str, Any]
-"""{"type": "tensor" or "none"}, or a "list", "tuple" or "dict" with "items" (and "keys")."""
+"""{"type": "tensor" or "none"}, a "constant" with its "value", or a "list", "tuple" or "dict" with
+"items" (and "keys")."""
 
 
 def describe(value: Any, path: str = "output") -> Schema:
+    """Of outputs, where a dict's values come in the order of its sorted keys."""
     if value is None:
         return {"type": "none"}
     if hasattr(value, "shape") and hasattr(value, "dtype"):
@@ -44,12 +46,52 @@ def flatten(schema: Schema, value: Any) -> list[Any]:
     return flat
 
 
+def of_call(names: Sequence[str], items: Sequence[Schema], by_position: int) -> Schema:
+    """A dict of arguments, of which the first few may also come by position."""
+    return {"type": "dict", "keys": list(names), "items": list(items), "by_position": by_position}
+
+
+def of_flat_call(names: Sequence[str]) -> Schema:
+    return of_call(names, [{"type": "tensor"}] * len(names), len(names))
+
+
+def flatten_call(schema: Schema, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    """Raise TypeError unless the arguments are those of the schema, with none left over."""
+    keys = schema["keys"]
+    if len(given) > schema["by_position"] or named.keys() & keys[: len(given)]:
+        raise TypeError(
+            f"The model takes {', '.join(keys)}, each once and {schema['by_position']} of them by "
+            f"position. It was given {len(given)} input(s) by position."
+        )
+    return list(_checked_leaves(schema, {**dict(zip(keys, given, strict=False)), **named}, "model"))
+
+
+def _checked_leaves(schema: Schema, value: Any, name: str) -> Iterator[Any]:
+    if schema["type"] == "tensor":
+        yield value
+    elif schema["type"] == "dict":
+        items = dict(zip(schema["keys"], schema["items"], strict=True))
+        needed = {key for key, item in items.items() if item["type"] not in ("none", "constant")}
+        given = list(value) if isinstance(value, Mapping) else []
+        if not needed <= set(given) <= set(items):
+            raise TypeError(f"The {name} takes {list(items)}, and was given {given}.")
+        for key in (each for each in items if each in given):
+            yield from _checked_leaves(items[key], value[key], f"input {key}")
+    elif "items" in schema:
+        if not isinstance(value, list | tuple) or len(value) != len(schema["items"]):
+            raise TypeError(f"The {name} must be a list of {len(schema['items'])}.")
+        for item, each in zip(schema["items"], value, strict=True):
+            yield from _checked_leaves(item, each, name)
+    elif type(value) is not type(fixed := schema.get("value")) or value != fixed:
+        raise TypeError(f"The {name} was fixed as {fixed!r} at the export.")
+
+
 def unflatten(schema: Schema, flat: Sequence[Any]) -> Any:
     remaining = iter(flat)
 
     def build(node: Schema) -> Any:
-        if node["type"] in ("tensor", "none"):
-            return next(remaining) if node["type"] == "tensor" else None
+        if node["type"] in ("tensor", "none", "constant"):
+            return next(remaining) if node["type"] == "tensor" else node.get("value")
         items = list(map(build, node["items"]))
         if node["type"] == "dict":
             return dict(zip(node["keys"], items, strict=True))

@@ -10,6 +10,7 @@ from mlconform_reference._config.layers import SettingsError
 from mlconform_reference._named import FORMS, is_named, load_named
 from mlconform_reference.ema import CheckpointError, load_weights
 from mlconform_reference.ema.model_tensors import describe_mismatch, shapes, unwrapped
+from mlconform_reference.exporter.calls import NamedArrays
 from mlconform_reference.exporter.config import Input, Model
 from mlconform_reference.exporter.errors import ExportError
 
@@ -54,17 +55,24 @@ def read_examples(config: Input) -> list[Any]:
     return [_arrays(p) if p.suffix.lower() == ".npz" else p for p in paths[: config.MOST_EXAMPLES]]
 
 
-def _arrays(path: Path) -> tuple[Any, ...]:
+def _arrays(path: Path) -> tuple[Any, ...] | NamedArrays:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            return tuple(archive.values())
+            is_unnamed = list(archive) == [f"arr_{place}" for place in range(len(archive))]
+            return tuple(archive.values()) if is_unnamed else NamedArrays(archive)
     except Exception as error:  # A damaged archive can raise nearly anything.
         raise ExportError(f"Cannot read the example {path}: {error}") from None
 
 
-def dynamic_axes(config: Input) -> dict[str, dict[int, str]]:
+def dynamic_axes(config: Input) -> dict[str, Any]:
+    def numbered(axes: Any) -> dict[Any, Any]:
+        """In JSON and in a dotted key, an axis is text."""
+        return dict(
+            (key, numbered(inner)) if isinstance(inner, dict) else (int(key), inner)
+            for key, inner in axes.items()
+        )
+
     try:
-        varying = config.DYNAMIC_AXES.items()
-        return {name: {int(axis): label for axis, label in axes.items()} for name, axes in varying}
-    except (AttributeError, ValueError):
+        return {name: numbered(axes) for name, axes in config.DYNAMIC_AXES.items()}
+    except (AttributeError, TypeError, ValueError):
         raise SettingsError("INPUT.DYNAMIC_AXES must look like {input: {0: batch}}.") from None

@@ -31,7 +31,7 @@ from mlconform.contracts.exporter import (
     Settings,
     TensorInfo,
 )
-from mlconform.targets.awkward_layers import BranchesOnData
+from mlconform.targets.awkward_layers import CallsPython
 from mlconform.targets.exporter_loaders import load_reference
 from mlconform.targets.shapes_detector import CAPABILITIES, OPTIONS, SIZES, ShapesDetector
 from mlconform_reference import ema
@@ -90,8 +90,8 @@ class ReferenceExporter(ShapesDetector):
     devices = ("cpu", "gpu")
     formats = _formats()
     conventions = Conventions(cap=ShapesDetector.conventions.cap)
-    unexportable_layer = BranchesOnData
-    failing_formats = frozenset(each.name for each in formats if "script" not in each.name)
+    unexportable_layer = CallsPython
+    failing_formats = frozenset(each.name for each in formats if "pt2" not in each.name)
     load = staticmethod(load_reference)
 
     def run_eager(self, model: nn.Module, inputs: Arrays) -> Arrays:
