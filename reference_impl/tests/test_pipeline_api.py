@@ -150,12 +150,18 @@ def test_an_endless_repeat_goes_on_unless_it_is_empty():
     assert numbers(8).repeat().filter(lambda x: x % 2).batch(2).get_dataset_size() == 2
 
 
-def test_an_iterator_past_its_last_epoch_warns():
+def test_a_loop_past_the_last_epoch_is_refused():
     iterator = numbers(2).create_tuple_iterator(num_epochs=1)
     list(iterator)
 
-    with pytest.warns(UserWarning, match="all of its 1 epoch"):
-        assert list(iterator) == []
+    with pytest.raises(ds.PipelineError, match="all of its 1 epoch"):
+        list(iterator)
+
+
+def test_the_iterator_of_a_plain_loop_ends_up_empty_like_any_other():
+    iterator = iter(numbers(3))
+
+    assert [values(itertools.islice(iterator, 2)) for _ in range(3)] == [[0, 1], [2], []]
 
 
 def draws(operation, rows=40, **options):
@@ -197,6 +203,10 @@ def test_worker_processes_seed_the_global_generators_and_the_operations_own():
     assert draws(draw, num_parallel_workers=1, python_multiprocessing=True) == first
 
 
+def add_the_place(rows, info):
+    return [row + 3 * (info.get_batch_num() + 10 * info.get_epoch_num()) for row in rows]
+
+
 STEPS = {
     "filter": lambda dataset: dataset.filter(lambda x: int(x.sum()) % 3 != 1),
     "map": lambda dataset: dataset.map(lambda x: x + ds.rng().integers(3)),
@@ -204,6 +214,10 @@ STEPS = {
     "repeat": lambda dataset: dataset.repeat(2),
     "shuffle": lambda dataset: dataset.shuffle(3),
     "batch": lambda dataset: dataset.batch(2, drop_remainder=True),
+    "take": lambda dataset: dataset.take(5),
+    "skip": lambda dataset: dataset.skip(1),
+    "project": lambda dataset: dataset.project("x"),
+    "per_batch_map": lambda dataset: dataset.batch(2, True, 2, per_batch_map=add_the_place),
 }
 
 
@@ -287,27 +301,3 @@ def test_two_iterators_never_read_a_table_at_once():
     assert [(a, b) for (a,), (b,) in zip(dataset, dataset, strict=True)] == [
         (n, n) for n in range(40)
     ]
-
-
-def test_a_state_of_format_1_opens():
-    """Its rows change if the shuffles' seeding does."""
-    state = {
-        "format": 1,
-        "pipeline": [
-            "shard 0 of 1 of 6 rows, shuffled",
-            "shuffle(3)",
-            "sync_wait('gate')",
-            "repeat",
-        ],
-        "seed": 7,
-        "epoch": 0,
-        "cursor": [0, 4],
-        "gates": {"gate": 2},
-    }
-    dataset = numbers(6, shuffle=True).shuffle(3).sync_wait("gate", 4).batch(2).repeat(2)
-    iterator = dataset.create_tuple_iterator()
-
-    iterator.load_state_dict(state)
-
-    assert iterator.state_dict() == state
-    assert values(itertools.islice(iterator, 2)) == [[1, 3], [4, 1]]

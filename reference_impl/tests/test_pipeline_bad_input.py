@@ -1,6 +1,8 @@
 """What the reference pipeline says when its input is wrong."""
 
+import functools
 import gc
+import itertools
 import math
 import os
 import signal
@@ -104,6 +106,19 @@ def stream():
         (lambda: table([1]).filter(bool, "y"), "filter (operator 1) failed on row 0. There is no"),
         (lambda: table([(1, 2)], ["a", "b"]).map(abs, "a", "b"), "a column 'b' already"),
         (lambda: table([1]).map(lambda x: (x, x)), "It gave 2 value(s) for the column(s) ['x']"),
+        (lambda: table([1]).project("y"), "project (operator 1) failed on row 0. There is no"),
+        (
+            lambda: table([1, 2]).batch(2, per_batch_map=lambda x, _: x[:1]),
+            "1 item(s) for the column 'x', in a batch of 2 rows.",
+        ),
+        (
+            lambda: table([1]).batch(2, per_batch_map=lambda x, _: (x, x)),
+            "gave 2 value(s) for the column(s) ['x']",
+        ),
+        (
+            lambda: table([1, 2]).batch(2, per_batch_map=lambda x, _: [1, "a"]),
+            "is str of shape () in row 1, but int64",
+        ),
         (lambda: table([1]).map(lambda x: None), "The column 'x' got a NoneType"),
         (lambda: table([1]).filter(lambda x: None), "The predicate returned None"),
         (
@@ -153,10 +168,17 @@ def test_an_error_before_a_gate_comes_through_it():
         (lambda d: d.map(abs, num_parallel_workers=0), ValueError, "num_parallel_workers is 0"),
         (lambda d: d.batch(2.0), TypeError, "batch_size is 2.0"),
         (lambda d: d.batch(2, "False"), TypeError, "drop_remainder is 'False'"),
+        (lambda d: d.batch(2, input_columns="x"), ValueError, "need a per_batch_map"),
+        (lambda d: d.batch(2, per_batch_map=3), TypeError, "per_batch_map is 3"),
+        (lambda d: d.filter(bool, None, 0), ValueError, "num_parallel_workers is 0"),
+        (lambda d: table(stream, shuffle=True), ValueError, "To shuffle a stream"),
+        (lambda d: d.take(0), ValueError, "count is 0"),
+        (lambda d: d.skip(-1), ValueError, "count is -1"),
+        (lambda d: d.project([]), ValueError, "at least one name"),
         (lambda d: d.repeat(0), ValueError, "count is 0"),
         (lambda d: d.sync_wait("other", 0), ValueError, "num_batch is 0"),
         (lambda d: d.sync_wait("other", callback=3), TypeError, "callback is 3"),
-        (lambda d: d.batch(2).shuffle(4), RuntimeError, "shuffle cannot follow the gate 'policy'"),
+        (lambda d: d.batch(2).shuffle(4), RuntimeError, "No shuffle after.*gate 'policy'"),
         (lambda d: d.batch(2).sync_wait("policy"), RuntimeError, "name is already in use"),
         (lambda d: d.sync_update("polcy"), RuntimeError, "Did you mean 'policy'"),
         (lambda d: d.sync_update("policy", {"loss": 1}), RuntimeError, "num_batch is {'loss'"),
@@ -172,16 +194,53 @@ def test_a_bad_argument_is_refused_at_once(action, kind, message):
         action(table(range(4)).sync_wait("policy"))
 
 
-def test_shuffling_a_stream_warns():
-    with pytest.warns(UserWarning, match="does nothing without random access"):
-        table(stream, shuffle=True)
+def test_a_stream_cannot_have_several_readers():
+    with pytest.warns(UserWarning, match="read by one worker"):
+        dataset = table(lambda: iter(range(3)), num_parallel_workers=2)
+
+    assert [int(row) for (row,) in dataset] == [0, 1, 2]
+
+
+class NeverRewinds:
+    def __init__(self):
+        self.rows = iter(range(99))
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return next(self.rows)
+
+
+@pytest.mark.parametrize(
+    ("make", "first_pass"),
+    [
+        (NeverRewinds, 1),
+        (NeverRewinds, None),
+        (lambda: functools.partial(iter, (row for row in range(99))), 1),
+        (lambda: functools.partial(map, int, iter(range(99))), None),
+    ],
+)
+def test_a_source_that_goes_on_where_the_last_pass_left_it_is_refused(make, first_pass):
+    dataset = table(make())
+    list(itertools.islice(dataset, first_pass))
+
+    rows, error = failure_of(dataset)
+
+    assert rows == []
+    assert "can be read only once" in str(error)
 
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
         (lambda state: {"model": state}, "no state of a pipeline"),
-        (lambda state: state | {"format": 2}, "format 2.*upgrade"),
+        (lambda state: state | {"format": 3}, "format 3.*upgrade"),
+        (lambda state: table(range(5)).state_dict(), "state of a dataset"),
+        (lambda state: state | {"epoch": 1}, "from epoch 2, but this iterator has only 1"),
+        (lambda state: state | {"checksum": "1"}, "damaged: its 'checksum'"),
+        (lambda state: iter(table(range(5)).skip(1)).state_dict(), "another pipeline.*skip"),
+        (lambda state: iter(table(range(5)).take(4)).state_dict(), "another pipeline.*take"),
         (lambda state: state | {"cursor": [1, 2]}, "damaged: its 'cursor'"),
         (lambda state: state | {"epoch": -1}, "damaged: its 'epoch'"),
         (lambda state: state | {"gates": {"other": 1}}, "damaged: its 'gates'"),

@@ -52,14 +52,18 @@ STEPS = {
     "workers": lambda dataset: dataset.map(lambda x: x, num_parallel_workers=2),
     "repeat": lambda dataset: dataset.repeat(2),
     "batch": lambda dataset: dataset.batch(2, drop_remainder=True),
+    "take": lambda dataset: dataset.take(3),
+    "skip": lambda dataset: dataset.skip(2),
+    "parallel filter": lambda dataset: dataset.filter(lambda x: x[..., 0].sum() % 4 != 2, None, 2),
+    "per_batch_map": lambda dataset: dataset.batch(2, True, 2, per_batch_map=lambda x, info: x),
 }
 
 
-@settings(max_examples=100, derandomize=True, database=None, deadline=None)
+@settings(max_examples=200, derandomize=True, database=None, deadline=None)
 @given(
     rows=st.integers(1, 14),
     workers=st.integers(1, 2),
-    steps=st.lists(st.sampled_from(list(STEPS)), max_size=3),
+    steps=st.lists(st.sampled_from(list(STEPS)), max_size=4),
     size=st.integers(1, 3),
     drop_remainder=st.booleans(),
     repeats=st.integers(1, 2),
@@ -79,6 +83,23 @@ def test_each_batch_sees_its_own_update_whatever_follows_the_gate(
     seen += train(dataset, iterator, first=len(seen))
 
     assert seen == [{state} for state in range(2 * dataset.get_dataset_size())]
+
+
+def test_disable_sync_opens_every_gate_for_good():
+    ds.config.set_callback_timeout(5)
+    policy = Policy()
+    dataset = gated(8, policy).sync_wait("other").batch(2)
+    iterator = dataset.create_tuple_iterator()
+    next(iterator)
+
+    dataset.disable_sync()
+
+    next(iterator)
+    restored = dataset.create_tuple_iterator()
+    restored.load_state_dict(iterator.state_dict())
+    assert [len(list(each)) for each in (iterator, iterator, restored, dataset)] == [2, 4, 2, 4]
+    dataset.sync_update("policy", data=7)
+    assert policy.state == 7
 
 
 def test_a_gate_after_the_batch_counts_batches():
@@ -218,6 +239,7 @@ def test_an_update_that_cannot_reach_the_workers_raises_and_releases_nothing():
 
         with pytest.raises(ds.PipelineError, match=r"cannot copy its operations.*lock"):
             dataset.sync_update("policy", data=threading.Lock())
+        policy.state = 0
         with pytest.raises(ds.GateTimeoutError):
             next(iterator)
 

@@ -74,11 +74,28 @@ def test_a_mindspore_program_gives_the_same_after_changing_its_import(start):
         plain = ds.GeneratorDataset(lambda: iter(rows), ["image", "label"]).batch(5).repeat(2)
         print(plain.get_dataset_size())
         print([a.tolist() for a in next(plain.create_tuple_iterator(["label"], 1, True))])
+
+        def stamp(labels, info):
+            place = np.array([info.get_epoch_num(), info.get_batch_num()])
+            return [2 * label for label in labels], [place] * len(labels)
+
+        dataset = ds.GeneratorDataset(
+            rows, ["image", "label"], num_parallel_workers=2, shuffle=False
+        )
+        dataset = dataset.filter(lambda label: bool(label != 5), ["label"], 2).skip(3).take(7)
+        dataset = dataset.batch(
+            3, False, 2, per_batch_map=stamp, input_columns="label", output_columns=["twice", "at"]
+        )
+        dataset = dataset.sync_wait("policy").project(["at", "image", "twice"]).repeat(2)
+        dataset.disable_sync()
+        iterator = dataset.create_tuple_iterator(num_epochs=2, output_numpy=True)
+        for epoch in range(2):
+            print([[a.tolist() for a in batch] for batch in iterator])
     """
 
     theirs = output_of(start(program, "import mindspore.dataset as ds"))
 
-    assert len(theirs.splitlines()) == 14
+    assert len(theirs.splitlines()) == 16
     assert output_of(start(program)) == theirs
 
 
@@ -132,13 +149,14 @@ def test_workers_see_global_state_in_a_script_without_a_main_guard(start, tmp_pa
 
 
 def test_workers_see_the_scripts_command_line(start, tmp_path):
-    (tmp_path / "options.py").write_text(
-        "import sys\nARGV = sys.argv[:]\ndef argv(row): return ARGV"
-    )
+    (tmp_path / "options.py").write_text("import sys\nARGV = sys.argv[:]")
     program = """
-        import options, sys
+        import sys
         sys.argv.append("--scale=2")
-        dataset = ds.GeneratorDataset([0], "x").map(options.argv, python_multiprocessing=True)
+        def argv(row):
+            import options
+            return options.ARGV
+        dataset = ds.GeneratorDataset([0], "x").map(argv, python_multiprocessing=True)
         print(*next(iter(dataset)))
     """
 
@@ -164,6 +182,30 @@ def test_workers_seed_torchs_generators(start):
 
     assert draws[:8] == draws[8:]
     assert len(set(draws)) == 8
+
+
+@pytest.mark.framework("torch")
+def test_workers_get_a_modules_network_and_torchs_default_dtype(start, tmp_path):
+    (tmp_path / "features.py").write_text(
+        "import torch\n"
+        "NETWORK = torch.nn.Linear(2, 1)\n"
+        "@torch.no_grad()\n"
+        "def embed(row): return NETWORK(torch.ones(2)).numpy()\n"
+    )
+    program = """
+        import torch
+        torch.set_default_dtype(torch.float64)
+        import features
+        for processes in (False, True):
+            rows = ds.GeneratorDataset([0], "x")
+            rows = rows.map(features.embed, python_multiprocessing=processes)
+            print(*[(row.dtype, row.item()) for (row,) in rows])
+    """
+
+    threads, processes = output_of(start(program)).splitlines()
+
+    assert "float64" in threads
+    assert processes == threads
 
 
 def test_what_a_worker_cannot_load_is_explained(start):

@@ -1,4 +1,7 @@
-"""Checks of arguments. Like MindSpore's, they raise `TypeError` or `ValueError`."""
+"""Checks of arguments. Like MindSpore's, they raise `TypeError` or `ValueError`.
+
+Messages here and in `dataset` keep the phrases by which MindSpore's users match its errors.
+"""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -10,9 +13,11 @@ Names = str | Sequence[str]
 
 def integer(name: str, value: object, *, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} is {value!r}. Give an integer.")
+        raise TypeError(f"{name} is {value!r}. It is not of type [{int}]: give an integer.")
     if int(value) < least:
-        raise ValueError(f"{name} is {value}. Give {least} or more.")
+        raise ValueError(
+            f"{name} is {value}. Values of {name} need to be greater than {least - 1}."
+        )
     return int(value)
 
 

@@ -37,6 +37,7 @@ class Background:
     def __init__(self) -> None:
         self.stopped = False
         self._queues: set[ref[SimpleQueue[Any]]] = set()
+        self._parts: set[ref[Background]] = set()
         self._threads: set[threading.Thread] = set()
 
     def queue(self) -> SimpleQueue[Any]:
@@ -46,6 +47,14 @@ class Background:
         if self.stopped:
             queue.put(STOP)
         return queue
+
+    def part(self) -> "Background":
+        """One that can be stopped alone, and stops with this one."""
+        part = Background()
+        part._threads = self._threads
+        self._parts.add(ref(part, self._parts.discard))
+        part.stopped = self.stopped
+        return part
 
     def start(self, name: str, work: Callable[[], None]) -> None:
         def run() -> None:
@@ -66,6 +75,9 @@ class Background:
         for reference in self._queues.copy():
             if (queue := reference()) is not None:
                 queue.put(STOP)
+        for part_reference in self._parts.copy():
+            if (part := part_reference()) is not None:
+                part.stop()
 
     def join(self) -> None:
         deadline = time.monotonic() + _JOIN_SECONDS

@@ -10,14 +10,16 @@ from numpy.typing import NDArray
 
 from mlconform_reference.pipeline import arguments, config, position
 from mlconform_reference.pipeline.arguments import Names
+from mlconform_reference.pipeline.batching import Batch, MappedBatch
 from mlconform_reference.pipeline.errors import PipelineError, no_such
 from mlconform_reference.pipeline.gate import Gate, gates_of
 from mlconform_reference.pipeline.iterator import DatasetIterator
-from mlconform_reference.pipeline.mapping import Map
+from mlconform_reference.pipeline.mapping import Map, Project
 from mlconform_reference.pipeline.operator import Operator
+from mlconform_reference.pipeline.parallel import Workers
 from mlconform_reference.pipeline.rows import Values
 from mlconform_reference.pipeline.source import Stream, Table, is_random_access
-from mlconform_reference.pipeline.steps import Batch, Filter, Repeat, Shuffle
+from mlconform_reference.pipeline.steps import Filter, Repeat, Shuffle, Skip, Take
 
 Operation = Callable[..., Any]
 
@@ -46,37 +48,74 @@ class Dataset:
             raise ValueError("operations is empty. Give a function, or a list of them.")
         for operation in chain:
             arguments.require_callable("An operation", operation)
-        workers = 1 if num_parallel_workers is None else num_parallel_workers
         return Dataset(
             Map(
                 self._last,
                 chain,
                 arguments.optional_column_names("input_columns", input_columns),
                 arguments.optional_column_names("output_columns", output_columns),
-                arguments.integer("num_parallel_workers", workers, least=1),
-                arguments.flag("python_multiprocessing", python_multiprocessing),
+                _workers(num_parallel_workers, python_multiprocessing),
             )
         )
 
-    def filter(self, predicate: Operation, input_columns: Names | None = None) -> "Dataset":
+    def filter(
+        self,
+        predicate: Operation,
+        input_columns: Names | None = None,
+        num_parallel_workers: int | None = None,
+    ) -> "Dataset":
         """Keep the rows for which `predicate` holds. By default it is given all columns."""
         arguments.require_callable("predicate", predicate)
         inputs = arguments.optional_column_names("input_columns", input_columns)
-        return Dataset(Filter(self._last, predicate, inputs))
+        return Dataset(Filter(self._last, predicate, inputs, _workers(num_parallel_workers)))
+
+    def project(self, columns: Names) -> "Dataset":
+        """Keep these columns, in this order."""
+        return Dataset(Project(self._last, arguments.column_names("columns", columns)))
+
+    def take(self, count: int = -1) -> "Dataset":
+        """Keep the first `count` items of each pass. -1 keeps all."""
+        most = arguments.count_or_endless("count", count)
+        return Dataset(self._last if most is None else Take(self._last, most))
+
+    def skip(self, count: int) -> "Dataset":
+        """Drop the first `count` items of each pass."""
+        return Dataset(Skip(self._last, arguments.integer("count", count, least=0)))
 
     def shuffle(self, buffer_size: int) -> "Dataset":
         """Give out a random one of the next `buffer_size` rows, each time."""
         size = arguments.integer("buffer_size", buffer_size, least=1)
         if self._gates:
             raise PipelineError(
-                f"A shuffle cannot follow the gate {next(iter(self._gates))!r}: its buffer would "
-                "mix rows of different updates. Call shuffle() before sync_wait()."
+                "No shuffle after sync operators: behind the gate "
+                f"{next(iter(self._gates))!r}, its buffer would mix rows of different updates. "
+                "Call shuffle() before sync_wait()."
             )
         return Dataset(Shuffle(self._last, size))
 
-    def batch(self, batch_size: int, drop_remainder: bool = False) -> "Dataset":
+    def batch(
+        self,
+        batch_size: int,
+        drop_remainder: bool = False,
+        num_parallel_workers: int | None = None,
+        *,
+        per_batch_map: Operation | None = None,
+        input_columns: Names | None = None,
+        output_columns: Names | None = None,
+        python_multiprocessing: bool = False,
+    ) -> "Dataset":
+        """Stack rows. Before that, `per_batch_map` gets a list per column and a `BatchInfo`."""
         size = arguments.integer("batch_size", batch_size, least=1)
-        return Dataset(Batch(self._last, size, arguments.flag("drop_remainder", drop_remainder)))
+        drop = arguments.flag("drop_remainder", drop_remainder)
+        workers = _workers(num_parallel_workers, python_multiprocessing)
+        inputs = arguments.optional_column_names("input_columns", input_columns)
+        outputs = arguments.optional_column_names("output_columns", output_columns)
+        if per_batch_map is None:
+            if inputs or outputs:
+                raise ValueError("input_columns and output_columns need a per_batch_map.")
+            return Dataset(Batch(self._last, size, drop, workers))
+        arguments.require_callable("per_batch_map", per_batch_map)
+        return Dataset(MappedBatch(self._last, size, drop, workers, per_batch_map, inputs, outputs))
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """Make `count` passes in one epoch. None and -1 repeat for ever."""
@@ -105,15 +144,24 @@ class Dataset:
     ) -> None:
         """Call the gate's callback with `data`, then release `num_batch` batches or its window."""
         if condition_name not in self._gates:
-            raise PipelineError(no_such("condition name", condition_name, self._gates))
+            raise PipelineError(
+                f"Condition name not found. {no_such('gate', condition_name, self._gates)}"
+            )
         try:
             count = (
                 None if num_batch is None else arguments.integer("num_batch", num_batch, least=1)
             )
         except (TypeError, ValueError) as error:
             # A RuntimeError, as in MindSpore.
-            raise PipelineError(f"The update of {condition_name!r} is refused: {error}") from None
+            raise PipelineError(
+                f"Sync_update batch size can only be positive, at {condition_name!r}: {error}"
+            ) from None
         self._gates[condition_name].update(count, data)
+
+    def disable_sync(self) -> None:
+        """Open every gate for good, in all iterators. Updates still reach the callbacks."""
+        for gate in self._gates.values():
+            gate.disable()
 
     def create_dict_iterator(
         self, num_epochs: int = -1, output_numpy: bool = False
@@ -145,7 +193,7 @@ class Dataset:
         return DatasetIterator(self._last, epochs, present)
 
     def __iter__(self) -> DatasetIterator[list[NDArray[Any]]]:
-        iterator = self.create_tuple_iterator(num_epochs=1)
+        iterator = DatasetIterator(self._last, 1, list, plain=True)
         self._newest_pass = weakref.ref(iterator)
         return iterator
 
@@ -178,13 +226,18 @@ class GeneratorDataset(Dataset):
         source: object,
         column_names: Names,
         *,
+        num_parallel_workers: int | None = 1,
         shuffle: bool | None = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
+        python_multiprocessing: bool = True,
     ) -> None:
         columns = arguments.column_names("column_names", column_names)
         shuffle = None if shuffle is None else arguments.flag("shuffle", shuffle)
         shard = _shard(num_shards, shard_id)
+        workers = _workers(num_parallel_workers, python_multiprocessing)
+        if workers.count == 1:
+            workers = Workers()  # As in MindSpore, a single reader is no process.
         if isinstance(source, zip):
             source = list(source)  # As in MindSpore.
         readable = is_random_access(source) or isinstance(source, Iterable) or callable(source)
@@ -194,12 +247,24 @@ class GeneratorDataset(Dataset):
                 "rows, or an object with __len__ and __getitem__."
             )
         if is_random_access(source):
-            super().__init__(Table(source, columns, *shard, shuffle=shuffle is not False))
+            super().__init__(Table(source, columns, *shard, shuffle is not False, workers))
             return
         if shuffle:
-            message = "shuffle=True does nothing without random access. Use .shuffle(buffer_size)."
+            raise ValueError(
+                "shuffle=True needs a source with __len__ and __getitem__. To shuffle a stream, "
+                "leave it out and call .shuffle(buffer_size)."
+            )
+        if workers.count > 1:
+            message = "A stream is read by one worker. Move its slow work into a parallel map."
             warnings.warn(message, stacklevel=2)
         super().__init__(Stream(source, columns, *shard))
+
+
+def _workers(count: int | None, processes: bool = False) -> Workers:
+    return Workers(
+        arguments.integer("num_parallel_workers", 1 if count is None else count, least=1),
+        arguments.flag("python_multiprocessing", processes),
+    )
 
 
 def _shard(num_shards: int | None, shard_id: int | None) -> tuple[int, int]:

@@ -9,10 +9,10 @@ from mlconform_reference.pipeline.errors import GateTimeoutError
 from mlconform_reference.pipeline.gate import gates_of
 from mlconform_reference.pipeline.operator import Operator, Pass
 from mlconform_reference.pipeline.position import Position
-from mlconform_reference.pipeline.processes import ProcessPool
 from mlconform_reference.pipeline.rows import Row, Rows, Values
 from mlconform_reference.pipeline.source import Source
-from mlconform_reference.pipeline.window import Window
+from mlconform_reference.pipeline.window import Account, Window
+from mlconform_reference.pipeline.workers.pool import ProcessPool
 
 _TICK_SECONDS = 0.05
 
@@ -29,7 +29,6 @@ class Epoch:
         self._gates = gates_of(last)
         self._windows = {
             name: Window(
-                self.background,
                 rows_per_batch=last.rows_per_item // gate.rows_per_item,
                 batches=start.open_batches.get(name, gate.num_batch),
             )
@@ -43,7 +42,10 @@ class Epoch:
         return self._output is not None
 
     def position(self) -> Position:
-        open_batches = {name: w.released - self._delivered for name, w in self._windows.items()}
+        open_batches = {
+            name: max(window.released - self._delivered, 0)
+            for name, window in self._windows.items()
+        }
         return Position(self._seed, self.number, self._cursor, open_batches)
 
     def following(self) -> Position:
@@ -56,8 +58,13 @@ class Epoch:
             batches = max(batches - window.released, 0)
         window.release(batches)
 
+    def disable(self, name: str) -> None:
+        self._windows[name].disable()
+
     def start(self, pools: Mapping[Operator, ProcessPool], prefetch: int) -> None:
         for name, window in self._windows.items():
+            if self._gates[name].disabled:
+                window.disable()
             # Saved between a batch and its update, and restored into a loop that reads first.
             if not window.released:
                 window.release(self._gates[name].num_batch)
@@ -67,8 +74,11 @@ class Epoch:
         source = next(self._last.lineage())
         assert isinstance(source, Source)
         key = (self._seed, source.shard_id, self.number)
-        windows: dict[Operator, Window] = {self._gates[n]: w for n, w in self._windows.items()}
-        run = Pass(key, self.background, windows, pools, prefetch * self._last.rows_per_item)
+        accounts: dict[Operator, Account] = {
+            self._gates[name]: window.account for name, window in self._windows.items()
+        }
+        rows_ahead = prefetch * self._last.rows_per_item
+        run = Pass(key, self.number, self.background, accounts, pools, rows_ahead)
         yield from self._last.rows(run, self._cursor)
 
     def take(self, timeout: float) -> Values | End:

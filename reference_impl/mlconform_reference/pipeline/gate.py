@@ -15,6 +15,8 @@ class Listener(Protocol):
 
     def release(self, gate: "Gate", batches: int) -> None: ...
 
+    def disable(self, gate: "Gate") -> None: ...
+
 
 class Gate(Step):
     name = "sync_wait"
@@ -31,19 +33,20 @@ class Gate(Step):
         self.num_batch = num_batch
         self.callback = callback
         self.updating = False
+        self.disabled = False
         self._listeners: WeakSet[Listener] = WeakSet()
         self._lock = threading.RLock()
 
     def rows(self, run: Pass, after: Cursor | None) -> Rows:
         rows = self.upstream.rows(run, after)
-        window = run.windows.get(self)
-        if window is None:
+        account = run.accounts.get(self)
+        if account is None:
             return rows
         if not gates_of(self.upstream):
             # What comes before the first gate depends on no update, so it need not wait for one.
             size = run.rows_ahead // self.rows_per_item
             rows = iter(Prefetch(run.background, "source", rows, size))
-        return window.admit(rows)
+        return account.admit(rows, run.background)
 
     def signature(self) -> str:
         return f"sync_wait({self.condition_name!r})"
@@ -51,6 +54,12 @@ class Gate(Step):
     def listen(self, listener: Listener) -> None:
         with self._lock:
             self._listeners.add(listener)
+
+    def disable(self) -> None:
+        with self._lock:
+            self.disabled = True
+            for listener in list(self._listeners):
+                listener.disable(self)
 
     def update(self, batches: int | None, data: object) -> None:
         """Whatever can raise comes first, so that a failed update releases nothing."""

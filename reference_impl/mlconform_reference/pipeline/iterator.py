@@ -1,6 +1,5 @@
 """What the training loop iterates over."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, Self, TypeVar
@@ -19,8 +18,15 @@ class DatasetIterator(Generic[_Item]):
     """Each `for` loop over it is one epoch. Get one from `create_dict_iterator` or its sibling."""
 
     def __init__(
-        self, last: Operator, epochs: int | None, present: Callable[[Values], _Item]
+        self,
+        last: Operator,
+        epochs: int | None,
+        present: Callable[[Values], _Item],
+        *,
+        plain: bool = False,
     ) -> None:
+        """A `plain` one is what `iter(dataset)` gives: as usual in Python, it ends up empty."""
+        self._plain = plain
         self._last = last
         self._epochs = epochs
         self._present = present
@@ -43,9 +49,11 @@ class DatasetIterator(Generic[_Item]):
         return not self._session.closed and self._session.epoch.position().cursor is not None
 
     def __iter__(self) -> Self:
-        if self._session.finished:
-            message = f"This iterator has given all of its {self._epochs} epoch(s): it is empty."
-            warnings.warn(message, stacklevel=2)
+        if self._session.finished and not self._plain:
+            raise PipelineError(
+                f"This iterator has given all of its {self._epochs} epoch(s). Create it with a "
+                "larger num_epochs, or create a new one."
+            )
         return self
 
     def __next__(self) -> _Item:
@@ -67,6 +75,12 @@ class DatasetIterator(Generic[_Item]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from there. A state that is refused changes nothing."""
         position = from_state(state, self._last)
+        begun = position.epoch + (position.cursor is not None)
+        if self._epochs is not None and begun > self._epochs:
+            raise ValueError(
+                f"The state is from epoch {begun}, but this iterator has only {self._epochs}. "
+                "Create it with the num_epochs of the whole run."
+            )
         self._close()
         self._open(position)
         config.set_next_seed(self._last, config.seed_after(position.seed))

@@ -1,17 +1,23 @@
 """An operator is one step of a pipeline. It holds no position, so iterators can share it."""
 
-import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from mlconform_reference.pipeline.background import Background
 from mlconform_reference.pipeline.errors import BadRow, PipelineError, no_such
-from mlconform_reference.pipeline.processes import ProcessPool
-from mlconform_reference.pipeline.randomness import Key
-from mlconform_reference.pipeline.rows import Cursor, Rows
-from mlconform_reference.pipeline.window import Window
+from mlconform_reference.pipeline.parallel import OrderedWorkers, Workers
+from mlconform_reference.pipeline.randomness import Key, per_thread
+from mlconform_reference.pipeline.rows import Cursor, Rows, Values
+from mlconform_reference.pipeline.transform import Task, Transform
+from mlconform_reference.pipeline.window import Account
+from mlconform_reference.pipeline.workers.pool import ProcessPool
+
+_Item = TypeVar("_Item", bound=tuple[Cursor, int, Any])
+
+_MOST_ROWS_PER_WORKER = 128
+_LEAST_ITEMS_PER_WORKER = 4
 
 
 @dataclass(frozen=True)
@@ -19,8 +25,9 @@ class Pass:
     """What the operators need for one pass over the source."""
 
     key: Key
+    epoch: int
     background: Background
-    windows: Mapping["Operator", Window]
+    accounts: Mapping["Operator", Account]
     """A gate without one stands open."""
     pools: Mapping["Operator", ProcessPool]
     rows_ahead: int
@@ -37,6 +44,9 @@ class Operator(ABC):
     rows_per_item: int
     """The product of the batch sizes so far."""
     cursor_length: int
+    workers = Workers()
+    size_needs_a_pass = False
+    endless = False
 
     @abstractmethod
     def lineage(self) -> Iterator["Operator"]:
@@ -51,6 +61,50 @@ class Operator(ABC):
 
     @abstractmethod
     def size(self) -> int: ...
+
+    def counted_size(self) -> int:
+        run = Pass(("size",), 0, Background(), {}, {}, rows_ahead=0, counting=True)
+        try:
+            return sum(1 for _ in self.rows(run, None))
+        finally:
+            run.background.stop()
+            per_thread.row.key = None
+
+    def transform(self) -> Transform:
+        """What its workers apply, if it is an operator that can have some."""
+        raise NotImplementedError
+
+    def is_parallel(self, run: Pass) -> bool:
+        return self.workers.count > 1 or self in run.pools
+
+    def transformed(
+        self, run: Pass, items: Iterator[_Item], task: Callable[[_Item], tuple[object, object]]
+    ) -> Iterator[tuple[_Item, Values]]:
+        """Each item with its result. `task` gives its part of `rng()`'s key, and the argument."""
+
+        def keyed(item: _Item) -> Task:
+            place, given = task(item)
+            return (run.key, self.number, place), given
+
+        transform, count = self.transform(), self.workers.count
+        if not self.is_parallel(run):
+            current = per_thread.row
+            for item in items:
+                current.key, given = keyed(item)
+                try:
+                    values = transform.apply(given)
+                except BaseException as error:
+                    raise self.failure(item[1], error) from error
+                yield item, values
+            return
+        pool = run.pools.get(self)
+        workers = pool.workers() if pool else [transform.answer] * count
+        rows_ahead = min(run.rows_ahead, count * _MOST_ROWS_PER_WORKER)
+        in_flight = max(rows_ahead // self.rows_per_item, _LEAST_ITEMS_PER_WORKER * count)
+        for item, result in OrderedWorkers(run.background, workers, in_flight).map(items, keyed):
+            if isinstance(result, BaseException):
+                raise self.failure(item[1], result) from result
+            yield item, result
 
     def signature(self) -> str | None:
         """The settings on which a saved cursor depends, if there are any."""
@@ -67,18 +121,10 @@ class Operator(ABC):
         what = str(error) if isinstance(error, BadRow) else f"{type(error).__name__}: {error}"
         return PipelineError(f"{self} failed on {self._item(row)}. {what}")
 
-    def replayed(self, rows: Rows, after: Cursor | None) -> Rows:
-        """Resume by reading again from the start, for an operator whose cursor counts its rows."""
-
-        def rest(read: int) -> Rows:
-            if (found := sum(1 for _ in itertools.islice(rows, read))) < read:
-                raise PipelineError(
-                    f"{self} has {found} rows, but the restored state had read {read}. "
-                    "Restore it with the data that it was saved with."
-                )
-            yield from rows
-
-        return rest(after[0]) if after else rows
+    def of_batches(self, text: str) -> str:
+        """The signature of an operator that counts its items, which may be batches."""
+        batches = [each.outline() for each in self.lineage() if each.name == "batch"]
+        return " of ".join([text, *reversed(batches)])
 
     def _item(self, row: int) -> str:
         return f"row {row}" if self.rows_per_item == 1 else f"the batch that starts with row {row}"
@@ -92,6 +138,8 @@ class Step(Operator):
         self.number = upstream.number + 1
         self.rows_per_item = upstream.rows_per_item
         self.cursor_length = upstream.cursor_length
+        self.size_needs_a_pass = upstream.size_needs_a_pass
+        self.endless = upstream.endless
 
     def lineage(self) -> Iterator[Operator]:
         yield from self.upstream.lineage()
@@ -112,6 +160,6 @@ class Step(Operator):
 
     def refund(self, run: Pass, items: int) -> None:
         """Tell the gates upstream that `items` of this step's input fill no place in a batch."""
-        for gate, window in run.windows.items():
+        for gate, account in run.accounts.items():
             if gate.number < self.number:
-                window.add_rows(items * self.upstream.rows_per_item // gate.rows_per_item)
+                account.refund(items * self.upstream.rows_per_item // gate.rows_per_item)

@@ -3,18 +3,27 @@
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 from mlconform_reference.pipeline.background import Background, Prefetch, Stopped, take
-from mlconform_reference.pipeline.rows import Row, Rows, Values
+from mlconform_reference.pipeline.rows import Values
 from mlconform_reference.pipeline.transform import Answer, Task
 
 Worker = Callable[[Sequence[Task]], Answer]
+_Item = TypeVar("_Item")
 _Numbered = tuple[int, Task]
 _Result = Values | BaseException
 
 # Long enough to hide a trip to another process, short enough to keep the workers level.
 _CHUNK_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int = 1
+    processes: bool = False
 
 
 class OrderedWorkers:
@@ -27,7 +36,9 @@ class OrderedWorkers:
         self._tasks: SimpleQueue[_Numbered | None] = background.queue()
         self._results: SimpleQueue[dict[int, _Result]] = background.queue()
 
-    def map(self, rows: Rows, task: Callable[[Row], Task]) -> Iterator[tuple[Row, _Result]]:
+    def map(
+        self, rows: Iterator[_Item], task: Callable[[_Item], Task]
+    ) -> Iterator[tuple[_Item, _Result]]:
         for worker in self._workers:
             self._background.start("worker", functools.partial(self._serve, worker))
         submitted = Prefetch(self._background, "feeder", self._submit(rows, task), self._in_flight)
@@ -37,7 +48,7 @@ class OrderedWorkers:
                 finished |= take(self._results)
             yield row, finished.pop(position)
 
-    def _submit(self, rows: Rows, task: Callable[[Row], Task]) -> Rows:
+    def _submit(self, rows: Iterator[_Item], task: Callable[[_Item], Task]) -> Iterator[_Item]:
         try:
             for position, row in enumerate(rows):
                 self._tasks.put((position, task(row)))

@@ -6,9 +6,10 @@ from typing import Any
 
 from mlconform_reference.pipeline.gate import gates_of
 from mlconform_reference.pipeline.operator import Operator
+from mlconform_reference.pipeline.replay import checksum_in, count_of
 from mlconform_reference.pipeline.rows import Cursor
 
-FORMAT = 1
+FORMAT = 2
 DATASET_FORMAT = 1
 
 
@@ -33,7 +34,8 @@ def to_state(position: Position, last: Operator) -> dict[str, Any]:
         "pipeline": _signature(last),
         "seed": position.seed,
         "epoch": position.epoch,
-        "cursor": list(position.cursor or ()),
+        "cursor": [int(place) for place in position.cursor or ()],
+        "checksum": checksum_in(position.cursor),
         "gates": dict(position.open_batches),
     }
 
@@ -41,9 +43,11 @@ def to_state(position: Position, last: Operator) -> dict[str, Any]:
 def from_state(state: Mapping[str, Any], last: Operator) -> Position:
     if not isinstance(state, Mapping) or "format" not in state:
         raise ValueError("This is no state of a pipeline. Give what state_dict() returned.")
-    if state["format"] != FORMAT:
+    if "dataset" in state:
+        raise ValueError("This is the state of a dataset. Load it into the dataset itself.")
+    if state["format"] not in (1, FORMAT):
         raise ValueError(
-            f"The state has format {state['format']!r}, and this version reads {FORMAT}. "
+            f"The state has format {state['format']!r}, and this version reads 1 and {FORMAT}. "
             "If a newer version saved it, upgrade."
         )
     pipeline, cursor, gates = (state.get(key) for key in ("pipeline", "cursor", "gates"))
@@ -58,6 +62,7 @@ def from_state(state: Mapping[str, Any], last: Operator) -> Position:
         "cursor": isinstance(cursor, list | tuple)
         and len(cursor) in (0, last.cursor_length)
         and _are_counts(cursor),
+        "checksum": state.get("checksum") is None or _are_counts([state["checksum"]]),
         "gates": isinstance(gates, Mapping)
         and gates.keys() == gates_of(last).keys()
         and _are_counts(gates.values()),
@@ -65,7 +70,10 @@ def from_state(state: Mapping[str, Any], last: Operator) -> Position:
     for key, is_sound in sound.items():
         if not is_sound:
             raise ValueError(f"The state is damaged: its {key!r} is {state.get(key)!r}.")
-    return Position(state["seed"], state["epoch"], tuple(state["cursor"]) or None, state["gates"])
+    places = list(state["cursor"])
+    if places and state.get("checksum") is not None:
+        places[-1] = count_of(places[-1], state["checksum"])
+    return Position(state["seed"], state["epoch"], tuple(places) or None, state["gates"])
 
 
 def to_dataset_state(next_seed: int, last: Operator) -> dict[str, Any]:

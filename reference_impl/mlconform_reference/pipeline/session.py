@@ -1,6 +1,5 @@
 """All that runs for one iterator. Nothing here refers to the iterator, so dropping it ends this."""
 
-import functools
 import threading
 
 from mlconform_reference.pipeline import config
@@ -8,11 +7,10 @@ from mlconform_reference.pipeline.background import End, Stopped
 from mlconform_reference.pipeline.epoch import Epoch
 from mlconform_reference.pipeline.errors import PipelineError
 from mlconform_reference.pipeline.gate import Gate, gates_of
-from mlconform_reference.pipeline.mapping import Map
 from mlconform_reference.pipeline.operator import Operator
 from mlconform_reference.pipeline.position import Position
-from mlconform_reference.pipeline.processes import ProcessPool
 from mlconform_reference.pipeline.rows import Values
+from mlconform_reference.pipeline.workers.pool import ProcessPool
 
 
 class Session:
@@ -23,7 +21,7 @@ class Session:
         self._timeout = config.get_callback_timeout()
         self._prefetch = config.get_prefetch_size()
         self._pools: dict[Operator, ProcessPool] = {}
-        # Or a copy taken before another thread's update could replace the one taken after it.
+        # Or a pool that is being made could miss another thread's update.
         self._pools_lock = threading.Lock()
         self._error: BaseException | None = None
         for gate in gates_of(last).values():
@@ -45,6 +43,8 @@ class Session:
             raise self._error
         if not self.epoch.started:
             self._start_epoch()
+        for pool in self._pools.values():
+            pool.refresh_if_due()
         try:
             item = self.epoch.take(self._timeout)
         except Stopped:
@@ -60,18 +60,23 @@ class Session:
         return None
 
     def _start_epoch(self) -> None:
-        self.refresh_workers()
-        for step in self._last.lineage():
-            if isinstance(step, Map) and step.processes and step not in self._pools:
-                with self._pools_lock:
-                    pack = functools.partial(_pack, step, self._last)
-                    self._pools[step] = ProcessPool(step.workers, pack)
+        with self._pools_lock:
+            for step in self._last.lineage():
+                if step in self._pools:
+                    self._pools[step].refresh(thorough=True)
+                elif step.workers.processes:
+                    self._pools[step] = ProcessPool(str(step), step.transform(), step.workers.count)
         self.epoch.start(self._pools, self._prefetch)
 
     def refresh_workers(self) -> None:
+        """Not the source's, which run ahead of every gate and may hold all of the data."""
         with self._pools_lock:
-            for pool in list(self._pools.values()):
-                pool.refresh()
+            for step, pool in list(self._pools.items()):
+                if step.number:
+                    pool.refresh(thorough=False)
+
+    def disable(self, gate: Gate) -> None:
+        self.epoch.disable(gate.condition_name)
 
     def release(self, gate: Gate, batches: int) -> None:
         if not self.closed:
@@ -84,17 +89,3 @@ class Session:
         for pool in pools.values():
             pool.close()
         self.epoch.background.join()
-
-
-def _pack(step: Map, last: Operator) -> bytes:
-    # Imported late: only worker processes need more than NumPy.
-    from mlconform_reference.pipeline.packing import pack
-
-    transform = step.transform()
-    try:
-        return pack(transform, [gate.callback for gate in gates_of(last).values() if gate.callback])
-    except Exception as error:
-        raise PipelineError(
-            f"{step} cannot copy its operations to a worker process. {type(error).__name__}: "
-            f"{error}. Leave that object out of them, or set python_multiprocessing=False."
-        ) from error

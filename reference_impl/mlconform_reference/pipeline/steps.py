@@ -1,59 +1,133 @@
-"""The operators that choose, reorder and group rows."""
+"""The operators that choose, reorder and repeat rows."""
 
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 
-from mlconform_reference.pipeline.background import Background
+import numpy as np
+
 from mlconform_reference.pipeline.errors import BadRow
+from mlconform_reference.pipeline.layout import pick
 from mlconform_reference.pipeline.operator import Operator, Pass, Step
-from mlconform_reference.pipeline.randomness import generator_for, per_thread
-from mlconform_reference.pipeline.rows import Cursor, Row, Rows, stacked
+from mlconform_reference.pipeline.parallel import Workers
+from mlconform_reference.pipeline.randomness import generator_for
+from mlconform_reference.pipeline.replay import count_of, replayed, with_origin
+from mlconform_reference.pipeline.rows import Cursor, Row, Rows, Values
+from mlconform_reference.pipeline.transform import Transform
+from mlconform_reference.pipeline.window import Account
+
+_KEEP, _DROP = (np.array(True),), (np.array(False),)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Verdict(Transform):
+    predicate: Callable[..., object]
+
+    def apply(self, values: Values) -> Values:
+        answer = self.predicate(*values)
+        if answer is None:
+            raise BadRow("The predicate returned None. Return True or False.")
+        return _KEEP if answer else _DROP
 
 
 class Filter(Step):
     name = "filter"
 
     def __init__(
-        self, upstream: Operator, predicate: Callable[..., object], inputs: tuple[str, ...] | None
+        self,
+        upstream: Operator,
+        predicate: Callable[..., object],
+        inputs: tuple[str, ...] | None,
+        workers: Workers,
     ) -> None:
         super().__init__(upstream)
         self._predicate = predicate
         self._inputs = inputs
+        self.workers = workers
+        self.size_needs_a_pass = True
+
+    def transform(self) -> Transform:
+        return _Verdict(self._predicate)
 
     def rows(self, run: Pass, after: Cursor | None) -> Rows:
         positions = self.positions_of(self._inputs or self.columns())
-        current = per_thread.row
-        for row in self.upstream.rows(run, after):
-            cursor, number, values = row
-            current.key = (run.key, self.number, cursor)
-            try:
-                answer = self._predicate(*[values[at] for at in positions])
-                if answer is None:
-                    raise BadRow("The predicate returned None. Return True or False.")
-                keep = bool(answer)
-            except BaseException as error:
-                raise self.failure(number, error) from error
+        rows = self.upstream.rows(run, after)
+        judged = self.transformed(run, rows, lambda row: (row[0], pick(row[2], positions)))
+        for row, (keep,) in judged:
             if keep:
                 yield row
             else:
                 self.refund(run, 1)
 
     def size(self) -> int:
-        background = Background()
-        try:
-            return sum(
-                1
-                for _ in self.rows(
-                    Pass(("size",), background, {}, {}, rows_ahead=0, counting=True), None
-                )
-            )
-        finally:
-            background.stop()
-            per_thread.row.key = None
+        return self.counted_size()
 
     def signature(self) -> str:
         return "filter"
+
+
+class Skip(Step):
+    name = "skip"
+
+    def __init__(self, upstream: Operator, count: int) -> None:
+        super().__init__(upstream)
+        self._count = count
+
+    def rows(self, run: Pass, after: Cursor | None) -> Rows:
+        rows = self.upstream.rows(run, after)
+        # A cursor is of a row that was given out, so it lies past the skipped ones.
+        for _ in itertools.islice(rows, 0 if after else self._count):
+            self.refund(run, 1)
+        yield from rows
+
+    def size(self) -> int:
+        return max(self.upstream.size() - (0 if self.endless else self._count), 0)
+
+    def signature(self) -> str:
+        return self.of_batches(f"skip({self._count})")
+
+
+class Take(Step):
+    name = "take"
+
+    def __init__(self, upstream: Operator, count: int) -> None:
+        super().__init__(upstream)
+        self._count = count
+        self.cursor_length += 1
+        self.endless = False
+
+    def rows(self, run: Pass, after: Cursor | None) -> Rows:
+        before, within = (after[0], after[1:]) if after else (0, None)
+        accounts = {
+            gate: Account(account.window, account)
+            for gate, account in run.accounts.items()
+            if gate.number < self.number
+        }
+        part = dataclasses.replace(
+            run, background=run.background.part(), accounts=accounts, counting=False
+        )
+        taken = before
+        try:
+            rows = self.upstream.rows(part, within)
+            for cursor, number, values in itertools.islice(rows, max(self._count - before, 0)):
+                taken += 1
+                yield (taken, *cursor), number, values
+        finally:
+            part.background.stop()
+        # Workers upstream may have drawn more rows through a gate than were taken.
+        for gate, account in accounts.items():
+            account.settle((taken - before) * self.rows_per_item // gate.rows_per_item)
+
+    def size(self) -> int:
+        if self.size_needs_a_pass:  # A stream may never end, so count no further than needed.
+            return self.counted_size()
+        if not self.upstream.endless:
+            return min(self.upstream.size(), self._count)
+        first_endless = next(each for each in self.lineage() if each.endless)
+        return self._count if first_endless.size() else 0
+
+    def signature(self) -> str:
+        return self.of_batches(f"take({self._count})")
 
 
 class Shuffle(Step):
@@ -67,8 +141,13 @@ class Shuffle(Step):
         self.cursor_length = 1
 
     def rows(self, run: Pass, after: Cursor | None) -> Rows:
-        counted = enumerate(self._shuffled(run), 1)
-        return self.replayed((((taken,), row[1], row[2]) for taken, row in counted), after)
+        return replayed(self, self._counted(run), after)
+
+    def _counted(self, run: Pass) -> Rows:
+        checksum = 0
+        for taken, (cursor, number, values) in enumerate(self._shuffled(run), 1):
+            checksum = with_origin(checksum, number, cursor)
+            yield (count_of(taken, checksum),), number, values
 
     def _shuffled(self, run: Pass) -> Iterator[Row]:
         generator = generator_for((run.key, self.number))
@@ -83,41 +162,7 @@ class Shuffle(Step):
             yield buffer[slot]
 
     def signature(self) -> str:
-        # Its cursor counts batches, if they are what it shuffles.
-        batches = [step.outline() for step in self.lineage() if isinstance(step, Batch)]
-        return " of ".join([f"shuffle({self._buffer_size})", *reversed(batches)])
-
-
-class Batch(Step):
-    name = "batch"
-
-    def __init__(self, upstream: Operator, batch_size: int, drop_remainder: bool) -> None:
-        super().__init__(upstream)
-        self._batch_size = batch_size
-        self._drop_remainder = drop_remainder
-        self.rows_per_item *= batch_size
-
-    def outline(self) -> str:
-        return f"batch({self._batch_size}, {self._drop_remainder})"
-
-    def rows(self, run: Pass, after: Cursor | None) -> Rows:
-        columns = self.columns()
-        rows = self.upstream.rows(run, after)
-        while group := list(itertools.islice(rows, self._batch_size)):
-            if len(group) < self._batch_size:
-                # Square the account, so that under a repeat the next window starts on a batch.
-                self.refund(run, len(group) - (0 if self._drop_remainder else self._batch_size))
-                if self._drop_remainder:
-                    return
-            try:
-                values = stacked(group, columns)
-            except Exception as error:
-                raise self.failure(group[0][1], error) from error
-            yield group[-1][0], group[0][1], values
-
-    def size(self) -> int:
-        full, remainder = divmod(self.upstream.size(), self._batch_size)
-        return full + bool(remainder and not self._drop_remainder)
+        return self.of_batches(f"shuffle({self._buffer_size})")
 
 
 class Repeat(Step):
@@ -127,6 +172,7 @@ class Repeat(Step):
         super().__init__(upstream)
         self._count = count
         self.cursor_length += 1
+        self.endless |= count is None
 
     def rows(self, run: Pass, after: Cursor | None) -> Rows:
         turn, within = (after[0], after[1:]) if after else (0, None)

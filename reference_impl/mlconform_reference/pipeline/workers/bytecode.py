@@ -1,0 +1,125 @@
+"""What the user's code can read and assign, as its bytecode tells."""
+
+import contextlib
+import dis
+import functools
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from mlconform_reference.pipeline.workers.origins import Origin, origin_of_loaded
+
+_LOADS_OF_A_LOCAL = bytes(code for name, code in dis.opmap.items() if "LOAD_FAST" in name)
+
+
+@dataclass
+class Facts:
+    names: set[str] = field(default_factory=set)
+    """The globals, attributes and strings that its functions mention."""
+    targets: set[tuple[str, ...]] = field(default_factory=set)
+    """For each `a.b.c = ...`, those names."""
+    rebound: set[str] = field(default_factory=set)
+    """The globals that a function assigns."""
+    only_read: set[str] = field(default_factory=set)
+    """The globals that some function reads without assigning them."""
+
+
+def mentioned_in(code: CodeType) -> set[str]:
+    return {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
+
+
+def facts_of_module(name: str) -> Facts:
+    return _facts_of_loaded(sys.modules.get(name))
+
+
+@functools.cache
+def _facts_of_loaded(module: Any) -> Facts:
+    with contextlib.suppress(Exception):  # Not every loader has code to give.
+        return _facts(module.__loader__.get_code(module.__loader__.name))
+    return Facts()
+
+
+def assigned_attributes() -> list[tuple[object, str]]:
+    """Each attribute of a module or class that the user's code assigns from outside."""
+    scopes = [
+        (vars(module), facts_of_module(name))
+        for name, module in sys.modules.copy().items()
+        if origin_of_loaded(name) is Origin.USER
+    ]
+    for innermost in sys._current_frames().values():
+        frame: FrameType | None = innermost
+        while frame:
+            if origin_of_loaded(frame.f_globals.get("__name__", "")) is Origin.USER:
+                scopes.append((frame.f_globals, _facts(frame.f_code)))
+            frame = frame.f_back
+    found = []
+    for scope, facts in scopes:
+        for root, *between, attribute in facts.targets:
+            owner = scope.get(root, sys.modules.get(root))
+            for name in between:
+                owner = vars(owner).get(name) if _is_namespace(owner) else None
+            if _is_namespace(owner):
+                found.append((owner, attribute))
+    return found
+
+
+def _is_namespace(value: object) -> bool:
+    return issubclass(type(value), ModuleType | type)
+
+
+@functools.lru_cache(maxsize=1024)
+def _facts(outermost: CodeType) -> Facts:
+    facts = Facts()
+    for code in _with_nested(outermost):
+        operations = code.co_code[::2].replace(b"\0", b"")
+        if _may_assign_to_a_namespace(operations):
+            facts.targets.update(_targets(code))
+        if code.co_name == "<module>":
+            continue
+        stored = set()
+        if dis.opmap["STORE_GLOBAL"] in operations:
+            stored = {op.argval for op in dis.get_instructions(code) if op.opname == "STORE_GLOBAL"}
+        facts.names |= mentioned_in(code)
+        facts.rebound |= stored
+        facts.only_read |= set(code.co_names) - stored
+    return facts
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)
+
+
+def _may_assign_to_a_namespace(operations: bytes) -> bool:
+    """`dis` is slow, and most assignments are to `self`."""
+    *before_each, _ = operations.split(bytes([dis.opmap["STORE_ATTR"]]))
+    imports = dis.opmap["IMPORT_NAME"] in operations
+    return any(imports or before[-1:] not in _LOADS_OF_A_LOCAL for before in before_each)
+
+
+def _targets(code: CodeType) -> Iterator[tuple[str, ...]]:
+    chain: tuple[str, ...] = ()
+    imported: dict[str, tuple[str, ...]] = {}
+    package = ""
+    for op in dis.get_instructions(code):
+        name = op.argval[-1] if isinstance(op.argval, tuple) and op.argval else op.argval
+        if op.opname == "STORE_ATTR" and chain:
+            yield (*chain, name)
+        if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            chain = (name,)
+        elif op.opname == "IMPORT_NAME":
+            package, chain = name, (name,)
+        elif op.opname == "IMPORT_FROM":
+            chain = (package, name)
+        elif op.opname == "STORE_FAST":
+            imported[name], chain = chain, ()
+        elif "LOAD_FAST" in op.opname:
+            chain = imported.get(name, ())
+        elif op.opname == "LOAD_ATTR" and chain:
+            chain += (name,)
+        elif op.opname != "EXTENDED_ARG":
+            chain = ()

@@ -1,0 +1,193 @@
+"""In a worker: give each module that it imports the state that it has in the main program."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from mlconform_reference.pipeline.workers import slots
+from mlconform_reference.pipeline.workers.origins import Origin, origin_of
+from mlconform_reference.pipeline.workers.pickling import ModulePickler, pickled, unpickled
+from mlconform_reference.pipeline.workers.slots import MISSING, Path
+from mlconform_reference.pipeline.workers.snapshot import Copies, Copy, News, Surroundings
+from mlconform_reference.pipeline.workers.traps import NotCopied, trap
+
+Ask = Callable[[str], tuple[str, Copies] | None]
+
+_DELETE = Copy(problem="deleted")
+
+
+class Mirror:
+    """An import hook. Slots are set once the imports under way have ended, as they had there."""
+
+    def __init__(self, ask: Ask, after_import: Callable[[], None]) -> None:
+        self.followed: list[str] = []
+        self.generators: dict[tuple[str, Path], list[Any]] = {}
+        self.changes = 0
+        self._ask = ask
+        self._after_import = after_import
+        self._pending: dict[str, dict[Path, Copy | None]] = {}
+        self._importing: list[str] = []
+        self._libraries_importing = 0
+        self._held = False
+        self._environment = dict(os.environ)
+        self._torch_dtype: str | None = None
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if threading.current_thread() is not threading.main_thread():
+            return None
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        origin = origin_of(name, spec.origin) if spec else Origin.SMALL_PACKAGE
+        if self._libraries_importing and origin is not Origin.USER:
+            return spec
+        theirs = None if origin is Origin.LIBRARY else self._ask(name)
+        if theirs and (spec is None or spec.origin != theirs[0]):
+            spec = importlib.util.spec_from_file_location(name, theirs[0])
+        if spec and spec.loader and not isinstance(spec.loader, type):
+            copies = theirs and theirs[1]
+            spec.loader = _Loader(spec.loader, lambda: self._importing_module(name, origin, copies))  # type: ignore[assignment]
+        return spec
+
+    @contextlib.contextmanager
+    def _importing_module(self, name: str, origin: Origin, copies: Copies | None) -> Iterator[None]:
+        is_library = origin is Origin.LIBRARY
+        # One that the main program lacks would be imported there with the state as it is now.
+        is_new = copies is None and not is_library
+        self._importing.append(name)
+        self._libraries_importing += is_library
+        try:
+            with self.holding(not is_new):
+                yield
+        finally:
+            self._importing.pop()
+            self._libraries_importing -= is_library
+        if copies is not None:
+            self.followed.append(name)
+            self._pending[name] = dict(copies)
+            for extra, value in slots.parts_of(sys.modules[name]).items():
+                if (extra,) not in copies and not issubclass(type(value), ModuleType):
+                    self._pending[name][extra,] = _DELETE
+        if not self._held:
+            self.settle()
+            self._after_import()
+
+    @contextlib.contextmanager
+    def holding(self, held: bool = True) -> Iterator[None]:
+        before, self._held = self._held, held
+        try:
+            yield
+        finally:
+            self._held = before
+
+    def receive(self, news: News) -> None:
+        if news.surroundings:
+            self._move_to(news.surroundings)
+        for name, copies in news.modules.items():
+            self._pending.setdefault(name, {}).update(copies)
+        for name, path in news.deleted:
+            self._pending.setdefault(name, {})[path] = _DELETE
+        self.settle()
+
+    def _move_to(self, surroundings: Surroundings) -> None:
+        for name in self._environment.keys() - surroundings.environment.keys():
+            if not name.endswith("_NUM_THREADS"):
+                os.environ.pop(name, None)
+        os.environ.update(surroundings.environment)
+        self._environment = surroundings.environment
+        os.chdir(surroundings.folder)
+        sys.path[:], sys.argv[:] = surroundings.search_path, surroundings.arguments
+        importlib.invalidate_caches()
+        self._torch_dtype = surroundings.torch_dtype
+
+    def settle(self) -> None:
+        if self._torch_dtype and hasattr(torch := sys.modules.get("torch"), "set_default_dtype"):
+            getattr(torch, "set_default_dtype")(getattr(torch, self._torch_dtype))  # noqa: B009
+            self._torch_dtype = None
+        with self.holding():
+            # Loading a copy may import more modules.
+            while ready := [
+                n for n in self._pending if n in sys.modules and n not in self._importing
+            ]:
+                for path, copy in sorted(
+                    self._pending.pop(ready[0]).items(), key=lambda s: len(s[0])
+                ):
+                    if copy is not None:
+                        self._apply(ready[0], path, copy)
+
+    def _apply(self, name: str, path: Path, copy: Copy) -> None:
+        module = sys.modules[name]
+        owner, own = slots.look_up(module, path[:-1]), slots.look_up(module, path)
+        if copy is _DELETE:
+            with contextlib.suppress(AttributeError, TypeError):
+                delattr(owner, path[-1])
+            return
+        if owner is MISSING or (copy.identity and copy.identity == slots.identity_of(own)):
+            return
+        if own is MISSING and copy.identity == f"module {name}.{path[-1]}":
+            _import_on_demand(module, path[-1])
+            return
+        with contextlib.suppress(Exception, NotCopied):
+            if copy.data is None and copy.outline == slots.outline_of(own):
+                return
+            if (
+                copy.data
+                and (mine := pickled(own, ModulePickler)).data == copy.data
+                and own is not MISSING
+            ):
+                self._hold_generators(name, path, mine.generators)
+                return
+        self.changes += 1
+        problem, place = copy.problem, ".".join((name, *path))
+        try:
+            if copy.data is not None:
+                value, generators = unpickled(copy.data)
+                slots.assign(owner, path[-1], value)
+                self._hold_generators(name, path, generators)
+                return
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}"
+        try:
+            slots.assign(owner, path[-1], trap(place, problem))
+        except Exception:
+            trap(place, problem)()
+
+    def _hold_generators(self, name: str, path: Path, generators: list[Any]) -> None:
+        if generators:
+            self.generators[name, path] = generators
+
+
+def _import_on_demand(package: ModuleType, submodule: str) -> None:
+    """`package.submodule` works once anyone has imported it, and importing all could take long."""
+    otherwise = vars(package).get("__getattr__")
+
+    def look_up(name: str) -> object:
+        if name == submodule:
+            return importlib.import_module(f"{package.__name__}.{name}")
+        if otherwise:
+            return otherwise(name)
+        raise AttributeError(f"module {package.__name__!r} has no attribute {name!r}")
+
+    vars(package)["__getattr__"] = look_up
+
+
+class _Loader:
+    def __init__(self, real: Any, around: Callable[[], contextlib.AbstractContextManager[None]]):
+        self._real = real
+        self._around = around
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._real
+        with self._around():
+            self._real.exec_module(module)

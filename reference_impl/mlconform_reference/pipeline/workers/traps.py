@@ -1,0 +1,43 @@
+"""Stand-ins for the values that cannot be copied to a worker. Any use of one is refused."""
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from mlconform_reference.pipeline.rows import Values
+from mlconform_reference.pipeline.transform import Transform
+
+
+class NotCopied(BaseException):
+    """Passes an `except Exception` in the user's code."""
+
+
+_sprung: list[NotCopied] = []
+
+
+def trap(name: str, problem: str) -> Any:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        error = NotCopied(
+            f"It uses {name}, which the program may have set or changed at run time, and which "
+            f"cannot be copied to a worker process ({problem}). Let the import or the operation "
+            "make it, or set python_multiprocessing=False."
+        )
+        _sprung[:] = [error]
+        raise error
+
+    uses = "getattribute setattr call bool len iter next getitem setitem contains enter exit"
+    uses += " eq hash repr str format index float add radd sub rsub mul rmul truediv rtruediv"
+    return type("Trap", (), {f"__{use}__": refuse for use in uses.split()})()
+
+
+@dataclass(frozen=True)
+class Guarded(Transform):
+    """Not even a bare `except` may turn the use of a trap into a row."""
+
+    transform: Transform
+
+    def apply(self, given: Any) -> Values:
+        _sprung.clear()
+        values = self.transform.apply(given)
+        if _sprung:
+            raise _sprung[0]
+        return values
