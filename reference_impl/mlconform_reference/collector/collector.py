@@ -17,6 +17,7 @@ from mlconform_reference.collector.corpus import Corpus
 from mlconform_reference.collector.early_exit import EarlyExit
 from mlconform_reference.collector.errors import CollectorError
 from mlconform_reference.collector.job import Job, Packed, Result, Scorer, pack_task, unpack_result
+from mlconform_reference.collector.module_state.changes import Changes, WithChanges
 from mlconform_reference.collector.prefetch import Prefetcher
 from mlconform_reference.collector.rounds import Failure, NoSuccess, Round, build_monitor
 from mlconform_reference.collector.sampling import Sampler, stratified
@@ -69,6 +70,8 @@ class Collector:
         self._in_use = threading.Lock()
         self._closed = False
         scorer = _pack("job", Scorer(job, arguments.share("decay", decay)))
+        self._changes = Changes(job)
+        self._changes.find(None)  # so that a refusal comes now
         self._prefetcher = Prefetcher(corpus, sampler, size, seed)
         self._backend = backend or LocalBackend()
         self._backend.open(scorer)
@@ -107,8 +110,10 @@ class Collector:
             self._in_use.release()
 
     def _collect(self, policy: Any, progress: Progress | None) -> Round[Any]:
-        started = time.monotonic()
         packed = _pack("policy", policy)
+        if changes := self._changes.find(policy):
+            packed = _pack("policy", WithChanges(changes, packed))
+        started = time.monotonic()
         names, tasks, failures = [], [], []
         for name, seed, loaded in self._prefetcher.take(self._early_exit.deadline or float("inf")):
             if isinstance(loaded, Exception):

@@ -20,6 +20,12 @@ _PROGRAM = f"from {__package__}.worker import main; main()"
 _ONE_THREAD_EACH = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
+def python_environment() -> dict[str, str]:
+    """For an interpreter that is to find the modules that this one does."""
+    search_path = os.pathsep.join(map(os.path.abspath, sys.path))
+    return _ONE_THREAD_EACH | os.environ | {"PYTHONPATH": search_path}
+
+
 class WorkerProcess:
     def __init__(self, function: bytes) -> None:
         self.pid: int | None = None
@@ -31,7 +37,6 @@ class WorkerProcess:
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
         theirs.setblocking(True)  # whatever socket.setdefaulttimeout() was given
-        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         with theirs:
             arguments = [str(theirs.fileno()), str(os.getpid()), *sys.argv]
             self._guard = subprocess.Popen(
@@ -39,7 +44,7 @@ class WorkerProcess:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is the parent's to handle.
-                env=_ONE_THREAD_EACH | os.environ | {"PYTHONPATH": search_path},
+                env=python_environment(),
             )
         self.channel = Channel(ours)
         self.channel.post(function)
