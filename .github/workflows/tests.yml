@@ -34,6 +34,7 @@ jobs:
           - { tox: py311-core, python: "3.11" }
           - { tox: py312-core, python: "3.12" }
           - { tox: py313-core, python: "3.13" }
+          - { tox: lowest-core, python: "3.11" }
           - { tox: torch, python: "3.11" }
           - { tox: tensorflow, python: "3.11" }
           - { tox: mindspore, python: "3.11" }
@@ -51,7 +52,7 @@ jobs:
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: pip install tox && tox -e ${{ matrix.tox }}
       # One Python's report of the standard library's pool is enough.
-      - if: ${{ !cancelled() && matrix.python == '3.11' }}
+      - if: ${{ !cancelled() && matrix.python == '3.11' && matrix.tox != 'lowest-core' }}
         uses: actions/upload-artifact@v6
         with:
           name: reports-${{ matrix.tox }}
@@ -76,8 +77,8 @@ jobs:
           name: scoreboard
           path: scoreboard.html
 
-  # These have no pins, so a framework's release can break them. They hold up no pull request.
-  newest:
+  # These pin little, so a release of another package can break them. They hold up no pull request.
+  weekly:
     name: ${{ matrix.tox }}
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-24.04
@@ -85,7 +86,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        tox: [together, newest-torch]
+        tox: [together, newest-torch, lowest-torch, lowest-tensorflow, lowest-mindspore]
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6

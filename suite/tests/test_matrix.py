@@ -5,8 +5,10 @@ import os
 import re
 import shutil
 import subprocess
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
 from manual import ROOT, blocks, text_of
 
@@ -48,8 +50,22 @@ def test_every_environment_has_a_job(tox):
 
 def test_plain_tox_runs_the_tests_of_every_framework_once(tox):
     sections = dict(environments(tox))
-    commands = "".join(sections[name]["commands"] for name in tox["tox"]["env_list"].split(", "))
+    pinned = [name for name in tox["tox"]["env_list"].split(", ") if name != "lowest-core"]
+    commands = "".join(sections[name]["commands"] for name in pinned)
 
     chosen = re.findall(r"--framework (\w+)", commands)
 
     assert sorted(chosen) == ["mindspore", "none", "tensorflow", "torch"]
+
+
+def test_every_dependency_has_a_floor_that_an_environment_installs(tox):
+    project = tomllib.loads(text_of("pyproject.toml"))["project"]
+    extras = {
+        name: each for name, each in project["optional-dependencies"].items() if name != "all"
+    }
+    installed = re.findall(r"EXTRA = (\w+)", dict(environments(tox))["lowest-core"]["set_env"])
+
+    assert sorted(installed) == sorted(extras)
+    for requirements in (project["dependencies"], *extras.values()):
+        for text in requirements:
+            assert ">=" in {each.operator for each in Requirement(text).specifier}, text
