@@ -59,7 +59,7 @@ class Changes:
 
 def _is_per_process(value: object) -> bool:
     """Of what differs between imports: an ID, a scratch folder or a generator, but not a model."""
-    plain = int | float | str | bytes | os.PathLike | uuid.UUID | tempfile.TemporaryDirectory
+    plain = (int, float, str, bytes, os.PathLike, uuid.UUID, tempfile.TemporaryDirectory)
     return isinstance(value, plain) or type(value).__name__ in _GENERATORS
 
 
