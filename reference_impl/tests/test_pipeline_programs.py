@@ -84,9 +84,9 @@ def test_a_mindspore_program_gives_the_same_after_changing_its_import(start):
         )
         dataset = dataset.filter(lambda label: bool(label != 5), ["label"], 2).skip(3).take(7)
         dataset = dataset.batch(
-            3, False, 2, per_batch_map=stamp, input_columns="label", output_columns=["twice", "at"]
+            3, False, 2, per_batch_map=stamp, input_columns=["label"], output_columns=["x2", "at"]
         )
-        dataset = dataset.sync_wait("policy").project(["at", "image", "twice"]).repeat(2)
+        dataset = dataset.sync_wait("policy").project(["at", "image", "x2"]).repeat(2)
         dataset.disable_sync()
         iterator = dataset.create_tuple_iterator(num_epochs=2, output_numpy=True)
         for epoch in range(2):

@@ -6,6 +6,7 @@ import os
 import sys
 import textwrap
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
 import numpy as np
@@ -211,6 +212,48 @@ def test_a_change_reaches_the_workers_within_an_epoch_that_never_ends(modules):
         transforms.SCALE = 10
 
         assert any(row == 10 for (row,) in itertools.islice(iterator, 50_000))
+
+
+def test_a_cache_that_the_program_empties_is_emptied_in_the_workers(modules):
+    (blur,) = modules(
+        blur="""
+            import functools
+
+            SIGMA, _KERNEL, KERNELS, _MODEL = 1, None, {}, None
+
+            @functools.lru_cache
+            def kernel(size): return SIGMA
+
+            def read(x):
+                global _KERNEL, _MODEL
+                _KERNEL, _MODEL = _KERNEL or SIGMA, _MODEL or SIGMA
+                return [_KERNEL, KERNELS.setdefault(3, SIGMA), kernel(3), _MODEL]
+
+            def set_sigma(sigma):
+                global SIGMA, _KERNEL
+                SIGMA, _KERNEL = sigma, None
+                KERNELS.clear()
+                kernel.cache_clear()
+        """
+    )
+    dataset, seen = mapped(blur.read, 3, callback=blur.set_sigma), []
+
+    for (row,) in dataset:
+        seen.append(row.tolist())
+        dataset.sync_update("gate", data=len(seen) + 1)
+
+    assert seen == [[1, 1, 1, 1], [2, 2, 2, 1], [3, 3, 3, 1]]
+
+
+def test_a_module_that_a_thread_of_the_operation_imports_has_its_state(modules):
+    (settings,) = modules(settings="SCALE = 1")
+    settings.SCALE = 10
+
+    def read(row):
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(import_module, "settings").result().SCALE
+
+    assert values(mapped(read)) == [10, 10]
 
 
 HANDLES = """

@@ -4,6 +4,7 @@ import contextlib
 import dis
 import functools
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, ModuleType
@@ -18,12 +19,17 @@ _LOADS_OF_A_LOCAL = bytes(code for name, code in dis.opmap.items() if "LOAD_FAST
 class Facts:
     names: set[str] = field(default_factory=set)
     """The globals, attributes and strings that its functions mention."""
+    mentions: Counter[str] = field(default_factory=Counter)
+    """By name, how many functions, class bodies and modules have it."""
     targets: set[tuple[str, ...]] = field(default_factory=set)
     """For each `a.b.c = ...`, those names."""
     rebound: set[str] = field(default_factory=set)
     """The globals that a function assigns."""
     only_read: set[str] = field(default_factory=set)
     """The globals that some function reads without assigning them."""
+
+
+Scope = tuple[dict[str, Any], Facts]
 
 
 def mentioned_in(code: CodeType) -> set[str]:
@@ -41,8 +47,8 @@ def _facts_of_loaded(module: Any) -> Facts:
     return Facts()
 
 
-def assigned_attributes() -> list[tuple[object, str]]:
-    """Each attribute of a module or class that the user's code assigns from outside."""
+def users_code() -> list[Scope]:
+    """The user's modules, and their other code that is running, such as a notebook's cell."""
     scopes = [
         (vars(module), facts_of_module(name))
         for name, module in sys.modules.copy().items()
@@ -54,6 +60,11 @@ def assigned_attributes() -> list[tuple[object, str]]:
             if origin_of_loaded(frame.f_globals.get("__name__", "")) is Origin.USER:
                 scopes.append((frame.f_globals, _facts(frame.f_code)))
             frame = frame.f_back
+    return scopes
+
+
+def assigned_attributes(scopes: list[Scope]) -> list[tuple[object, str]]:
+    """Each attribute of a module or class that this code assigns from outside."""
     found = []
     for scope, facts in scopes:
         for root, *between, attribute in facts.targets:
@@ -76,6 +87,7 @@ def _facts(outermost: CodeType) -> Facts:
         operations = code.co_code[::2].replace(b"\0", b"")
         if _may_assign_to_a_namespace(operations):
             facts.targets.update(_targets(code))
+        facts.mentions.update({*code.co_names, *code.co_freevars, *code.co_cellvars})
         if code.co_name == "<module>":
             continue
         stored = set()

@@ -31,6 +31,8 @@ _SHARE_OF_CHECKS = 0.02
 class _Worker:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        # Any thread may import, but the parent listens only while it waits for an answer.
+        self._line = threading.RLock()
         self._mirror = Mirror(self._ask, self._seed_new_generators)
         self._package = b""
         self._transform: Transform | None = None
@@ -41,29 +43,31 @@ class _Worker:
         sys.meta_path.insert(0, self._mirror)
 
     def serve(self) -> None:
+        self._line.acquire()
         while True:
             news, tasks = pickle.loads(self._connection.recv_bytes())
+            self._line.release()
             try:
                 results, failure = self._answer(news, tasks)
             except BaseException as error:
                 results, failure = [], error
             with self._mirror.holding():
-                self._send((results, None if failure is None else _portable(failure)))
+                answer = results, None if failure is None else _portable(failure)
+            self._line.acquire()
+            self._send(answer)
 
     def _send(self, message: object) -> None:
         self._connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
     def _ask(self, module: str) -> Any:
-        self._send(module)
-        return pickle.loads(self._connection.recv_bytes())
+        with self._line:
+            self._send(module)
+            return pickle.loads(self._connection.recv_bytes())
 
     def _answer(self, news: News | None, tasks: Sequence[Task]) -> Answer:
         if news:
-            changes = self._mirror.changes
-            self._package = news.transform or self._package
+            self._package, self._transform = news.transform or self._package, None
             self._mirror.receive(news)
-            if news.transform or self._mirror.changes != changes:
-                self._transform = None
         transform = self._transform = self._transform or self._load()
         self._chunks += 1
         if self._chunks.bit_count() > 1 or time.monotonic() < self._next_check:

@@ -23,6 +23,11 @@ Ask = Callable[[str], tuple[str, Copies] | None]
 _DELETE = Copy(problem="deleted")
 
 
+class _PerThread(threading.local):
+    libraries_importing = 0
+    held = False
+
+
 class Mirror:
     """An import hook. Slots are set once the imports under way have ended, as they had there."""
 
@@ -34,20 +39,18 @@ class Mirror:
         self._after_import = after_import
         self._pending: dict[str, dict[Path, Copy | None]] = {}
         self._importing: list[str] = []
-        self._libraries_importing = 0
-        self._held = False
+        self._emptiable: dict[tuple[str, Path], Copy] = {}
+        self._thread = _PerThread()
         self._environment = dict(os.environ)
         self._torch_dtype: str | None = None
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if threading.current_thread() is not threading.main_thread():
-            return None
         others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
         spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
         origin = origin_of(name, spec.origin) if spec else Origin.SMALL_PACKAGE
-        if self._libraries_importing and origin is not Origin.USER:
+        if self._thread.libraries_importing and origin is not Origin.USER:
             return spec
         theirs = None if origin is Origin.LIBRARY else self._ask(name)
         if theirs and (spec is None or spec.origin != theirs[0]):
@@ -63,34 +66,36 @@ class Mirror:
         # One that the main program lacks would be imported there with the state as it is now.
         is_new = copies is None and not is_library
         self._importing.append(name)
-        self._libraries_importing += is_library
+        self._thread.libraries_importing += is_library
         try:
             with self.holding(not is_new):
                 yield
         finally:
-            self._importing.pop()
-            self._libraries_importing -= is_library
+            self._importing.remove(name)
+            self._thread.libraries_importing -= is_library
         if copies is not None:
             self.followed.append(name)
             self._pending[name] = dict(copies)
             for extra, value in slots.parts_of(sys.modules[name]).items():
                 if (extra,) not in copies and not issubclass(type(value), ModuleType):
                     self._pending[name][extra,] = _DELETE
-        if not self._held:
+        if not self._thread.held:
             self.settle()
             self._after_import()
 
     @contextlib.contextmanager
     def holding(self, held: bool = True) -> Iterator[None]:
-        before, self._held = self._held, held
+        before, self._thread.held = self._thread.held, held
         try:
             yield
         finally:
-            self._held = before
+            self._thread.held = before
 
     def receive(self, news: News) -> None:
         if news.surroundings:
             self._move_to(news.surroundings)
+        for (name, path), copy in self._emptiable.items():
+            self._pending.setdefault(name, {}).setdefault(path, copy)
         for name, copies in news.modules.items():
             self._pending.setdefault(name, {}).update(copies)
         for name, path in news.deleted:
@@ -115,17 +120,22 @@ class Mirror:
         with self.holding():
             # Loading a copy may import more modules.
             while ready := [
-                n for n in self._pending if n in sys.modules and n not in self._importing
+                n for n in list(self._pending) if n in sys.modules and n not in self._importing
             ]:
                 for path, copy in sorted(
-                    self._pending.pop(ready[0]).items(), key=lambda s: len(s[0])
+                    self._pending.pop(ready[0], {}).items(), key=lambda s: len(s[0])
                 ):
+                    self._emptiable.pop((ready[0], path), None)
                     if copy is not None:
                         self._apply(ready[0], path, copy)
 
     def _apply(self, name: str, path: Path, copy: Copy) -> None:
         module = sys.modules[name]
         owner, own = slots.look_up(module, path[:-1]), slots.look_up(module, path)
+        if copy.may_be_emptied:
+            self._emptiable[name, path] = copy
+            if slots.is_cache(own):
+                own.cache_clear()
         if copy is _DELETE:
             with contextlib.suppress(AttributeError, TypeError):
                 delattr(owner, path[-1])

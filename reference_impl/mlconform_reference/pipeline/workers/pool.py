@@ -81,7 +81,7 @@ class _Process:
     def answer(self, tasks: Sequence[Task]) -> Answer:
         with self._lock:
             state = self._snapshot.state
-            news = None if state is self._known else state.news_since(self._known)
+            news = state.news_since(self._known)
             self._known = state
             try:
                 reply = self._exchange((news, tasks))

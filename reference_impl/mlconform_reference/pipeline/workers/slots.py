@@ -55,7 +55,7 @@ def _has_slots(value: Any, module: str) -> bool:
     return is_class and value.__module__ == module
 
 
-def _is_cache(value: object) -> bool:
+def is_cache(value: object) -> bool:
     return type(value) is _CACHE
 
 
@@ -64,7 +64,7 @@ def parts_of(owner: Any) -> dict[str, object]:
         name = _WRAPPERS[type(owner)]
         parts = {name: getattr(owner, name)}
         # `settings().scale = 2` changes the one object that such a function gives.
-        if _is_cache(owner) and not inspect.signature(owner).parameters:
+        if is_cache(owner) and not inspect.signature(owner).parameters:
             parts |= {CACHED: owner()} if owner.cache_info().currsize else {}
         return parts
     if type(owner) is FunctionType:
@@ -104,7 +104,7 @@ def look_up(module: ModuleType, path: Path) -> Any:
     owner = look_up(module, path[:-1])
     if issubclass(type(owner), ModuleType | type):
         return vars(owner).get(path[-1], MISSING)
-    if _is_cache(owner) and path[-1] == CACHED:
+    if is_cache(owner) and path[-1] == CACHED:
         return owner()
     is_owner = type(owner) is FunctionType or type(owner) in _WRAPPERS
     return parts_of(owner).get(path[-1], MISSING) if is_owner else MISSING

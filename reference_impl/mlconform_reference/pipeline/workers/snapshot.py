@@ -4,8 +4,9 @@ import contextlib
 import os
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mlconform_reference.pipeline.errors import PipelineError
@@ -16,6 +17,7 @@ from mlconform_reference.pipeline.workers.pickling import ModulePickler, Pickler
 from mlconform_reference.pipeline.workers.slots import Path
 
 _LARGE_BYTES = 2**16
+_EMPTY_BYTES = 2**10
 _READS_ANY_NAME = {"getattr", "vars", "globals", "__dict__", "eval", "exec", "attrgetter"}
 
 
@@ -28,6 +30,8 @@ class Copy:
     outline: str | None = None
     problem: str = ""
     """Why there is no data."""
+    may_be_emptied: bool = False
+    """A cache that only workers fill looks unchanged here when the program has emptied it."""
 
 
 Copies = Mapping[Path, Copy | None]
@@ -58,8 +62,12 @@ class State:
     surroundings: Surroundings | None
     transform: bytes | None
     modules: Mapping[str, Copies]
+    epochs: int = 0
+    """Each epoch is news, since a file behind a worker's cache may have changed."""
 
-    def news_since(self, known: "State") -> News:
+    def news_since(self, known: "State") -> News | None:
+        if self is known or self == known:
+            return None
         changed: dict[str, Copies] = {}
         deleted = []
         for name, copies in self.modules.items():
@@ -84,6 +92,7 @@ class Snapshot:
         self._lock = threading.Lock()
         self._followed: list[str] = []
         self._mentioned: set[str] = set()
+        self._mentions: Counter[str] = Counter()
         self._assigned: list[tuple[Any, str]] = []
         self._earlier: dict[tuple[str, Path], tuple[object, bool, Copy | None]] = {}
         self.state = State(None, None, {})
@@ -94,11 +103,16 @@ class Snapshot:
         with self._lock:
             transform = self._pickled_transform()
             if thorough:
-                self._assigned = bytecode.assigned_attributes()
+                scopes = bytecode.users_code()
+                self._assigned = bytecode.assigned_attributes(scopes)
+                self._mentions.clear()
+                for _, facts in scopes:
+                    self._mentions.update(facts.mentions)
+                self._earlier.clear()
             modules = {name: self._copies(name, _slots(name), thorough) for name in self._followed}
             for name, patched in self._patched_libraries().items():
                 modules[name] = self._copies(name, patched, thorough)
-            self.state = State(_surroundings(), transform, modules)
+            self.state = State(_surroundings(), transform, modules, self.state.epochs + thorough)
 
     def follow(self, name: str) -> tuple[str, Copies] | None:
         """The file and the slots of a module that a worker imports, if this program has it too."""
@@ -111,7 +125,7 @@ class Snapshot:
                 self._followed.append(name)
                 self._mentioned |= bytecode.facts_of_module(name).names
                 modules = {**state.modules, name: self._copies(name, _slots(name), True)}
-                self.state = State(state.surroundings, state.transform, modules)
+                self.state = replace(state, modules=modules)
             return file, self.state.modules[name]
 
     def _pickled_transform(self) -> bytes:
@@ -170,7 +184,8 @@ class Snapshot:
             problem = f"{type(error).__name__}: {error}"
         else:
             self._mentioned |= copy.names
-            return Copy(identity, copy.data)
+            emptied = self._may_be_emptied(module, path, value, copy.data)
+            return Copy(identity, copy.data, may_be_emptied=emptied)
         facts, name = bytecode.facts_of_module(module), path[-1]
         rebound = len(path) == 1 and name in facts.rebound
         assigned = any(each is owner and name == attribute for each, attribute in self._assigned)
@@ -183,6 +198,16 @@ class Snapshot:
             with contextlib.suppress(Exception):
                 outline = slots.outline_of(value)
         return Copy(identity, None, outline, problem)
+
+    def _may_be_emptied(self, module: str, path: Path, value: object, data: bytes) -> bool:
+        def mentions(name: str) -> int:
+            return self._mentions[name] or bytecode.facts_of_module(module).mentions[name]
+
+        if slots.is_cache(value) or path[-1] == slots.CACHED:
+            return mentions("cache_clear") > 0
+        # One place defines it and one fills it, so it takes a third to empty it.
+        is_shared = mentions(path[-1].strip("<>")) > 2
+        return is_shared and len(data) < _EMPTY_BYTES and not slots.identity_of(value)
 
 
 def _slots(name: str) -> Iterable[tuple[Path, object, object]]:
