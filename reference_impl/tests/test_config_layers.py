@@ -89,7 +89,9 @@ def test_a_word_on_the_command_line_keeps_its_characters(load, text):
     assert load("", {"model.arguments.x": parse_value(text)}).arguments == {"x": text}
 
 
-@pytest.mark.parametrize("text", ["010", "[en, no, sv]", "{k: (3, 3)}", "[(1, 2)]", "(a, b)"])
+@pytest.mark.parametrize(
+    "text", ["010", "[en, no, sv]", "{k: (3, 3)}", "[(1, 2)]", "(a, b)", "{None: 1, null: 2}"]
+)
 def test_an_ambiguous_value_is_named(load, text):
     with pytest.raises(SettingsError, match=r"model\.arguments\.x.* can be read in two ways"):
         load(f"model:\n  arguments:\n    x: {text}\n")

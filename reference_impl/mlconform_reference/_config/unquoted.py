@@ -35,10 +35,13 @@ def as_text(value: Any) -> Any:
 def meant(value: Any, key: str, doubts: list[str]) -> Any:
     """A copy with the unquoted words read. What could mean two things is added to `doubts`."""
     if isinstance(value, Mapping):
-        return {
+        table = {
             _meant_key(name, key, doubts): meant(inner, f"{key}.{name}", doubts)
             for name, inner in value.items()
         }
+        if len(table) < len(value):  # such as None and null
+            doubts.append(_doubt(key, as_text(value), "Two of its keys mean the same. Keep one."))
+        return table
     if type(value) in (list, tuple):
         items = [meant(inner, key, doubts) for inner in value]
         words = [read for at, read in enumerate(items) if isinstance(value[at], Unquoted)]
