@@ -192,6 +192,31 @@ def test_the_command_names_the_cause(command, tmp_path, words, status, message):
     assert not (tmp_path / "out").exists()
 
 
+def remembers(**arguments):
+    remembers.got = arguments
+    return nn.Identity()
+
+
+def test_the_builder_gets_its_arguments_as_they_are_meant(command, tmp_path):
+    (tmp_path / "line.yaml").write_text(
+        f"MODEL:\n  BUILDER: {__name__}:remembers\n"
+        "  ARGUMENTS: {bias: no, act: None, widths: {0: 8}, country: 'no'}\n"
+        "INPUT: {EXAMPLES: x.npz, DYNAMIC_AXES: {input: {0: batch}}}\n"
+    )
+
+    status, _, _ = command("MODEL.ARGUMENTS.norm", "off", "INPUT.DYNAMIC_AXES.input.1", "width")
+
+    assert status == 0
+    assert remembers.got == {
+        "bias": False,
+        "act": None,
+        "widths": {0: 8},
+        "country": "no",
+        "norm": False,
+    }
+    assert load_predictor("out/torchscript").manifest.inputs[0].shape == ["batch", "width"]
+
+
 def test_d2gos_scenario(coco_shapes, tmp_path):
     config = {"MODEL": {"BUILDER": "mlconform_fixtures.detector:trained_mask_rcnn"}}
     config["MODEL"]["ARGUMENTS"] = {"cache": str(tmp_path), "min_size": 224}

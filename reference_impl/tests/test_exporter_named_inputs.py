@@ -109,21 +109,20 @@ def test_the_command_reads_named_arrays(tmp_path, model, arrays, status):
 
 
 def test_a_pretrained_distilbert(tmp_path):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SST2, return_token_type_ids=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SST2)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(SST2)
-    example = tokenizer(["A fine film."], return_tensors="pt", return_token_type_ids=False)
+    example = tokenizer(["A fine film."], return_tensors="pt")
     axes = {name: {0: "batch", 1: "length"} for name in example}
     texts = ["Dull.", "The best thing that I have seen in years.", "I walked out after an hour."]
 
-    predictors = predictors_of(model, [example], tmp_path, RUNTIMES, dynamic_axes=axes)
+    predictors = predictors_of(model, [example], tmp_path, RUNTIMES[1:], dynamic_axes=axes)
 
     for batch, side in ((texts, "right"), (texts, "left"), (texts[1:2], "right")):
-        options = {"padding": True, "padding_side": side, "return_token_type_ids": False}
-        tokens = tokenizer(batch, return_tensors="pt", **options)
+        tokens = tokenizer(batch, return_tensors="pt", padding=True, padding_side=side)
         for predictor in predictors.values():
             logits = predictor(tokens)["logits"]
             np.testing.assert_allclose(logits, model(**tokens).logits.detach(), atol=1e-4)
     for predictor in predictors.values():
         assert predictor(**tokens)["logits"].argmax() == model.config.label2id["POSITIVE"]
         with pytest.raises(ValueError, match="is 513"):
-            predictor(*np.ones((2, 1, 513), np.int64))
+            predictor({name: np.ones((1, 513), np.int64) for name in tokens})

@@ -85,6 +85,7 @@ BRANCHES = {
     "zero": (lambda x: x.sum(0) + (1 if not x.size(0) and x.size(1) > 99 else 0), (1, 9), (0, 100)),
     "multiple": (lambda x: x * (2 if x.shape[1] % 50 == 0 else 1), (1, 51), (2, 150)),
     "ratio": (lambda x: x * (2 if x.shape[1] / x.shape[0] > 70.5 else 1), (2, 141), (2, 142)),
+    "rank": (lambda x: x * x[:, ::5].squeeze().dim(), (2, 6), (2, 5)),
     "chunks": (lambda x: torch.cat([c.flip(1) for c in x.split(256, 1)], 1), (1, 256), (2, 257)),
 }
 
@@ -117,6 +118,20 @@ def test_a_relation_between_inputs(tmp_path):
         assert_agrees(predictor, model, steps(1, 300), steps(1, 101))
         with pytest.raises(ValueError, match=r"x.shape\[1\] is 300"):
             predictor(steps(1, 300), steps(1, 100))
+
+
+def test_a_test_for_1_that_changes_nothing_is_no_branch(tmp_path):
+    def attends(x):
+        mask = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril()
+        is_causal = x.shape[1] > 1 and mask is None
+        return nn.functional.scaled_dot_product_attention(x, x, x, mask, is_causal=is_causal)
+
+    model = Computes(attends)
+
+    predictors = predictors_of(model, [steps(3, 8)], tmp_path, RUNTIMES, dynamic_axes=AXES)
+
+    for predictor in predictors.values():
+        assert_agrees(predictor, model, steps(1, 1))
 
 
 def test_a_slice_is_no_branch(tmp_path):

@@ -75,6 +75,15 @@ def packs(x, lstm):
     return lstm(packed)[1][0]
 
 
+def reports(x):
+    complaint = f"The shape is {x.shape}."
+    torch._assert(x.dim() == 3, complaint + str(len(x)))
+    print(x.shape, x.max().item())
+    if len(x) > 1000:
+        raise ValueError(complaint)
+    return x + 1
+
+
 def finds_its_own_mask_causal(x, encoder):
     return encoder(x, mask=nn.Transformer.generate_square_subsequent_mask(x.shape[1]))
 
@@ -89,6 +98,7 @@ def finds_its_own_mask_causal(x, encoder):
         Computes(lambda x, line: x * line.bias[0].item(), nn.Linear(1, 1)),
         Computes(lambda x: x[:, : x.max().long() + 1].clamp(max=x.mean())),
         Computes(lambda x: torch.distributions.Normal(x, 2.0).log_prob(x * 2)),
+        Computes(reports),
         Computes(packs, nn.LSTM(4, 4)),
         Computes(
             finds_its_own_mask_causal,

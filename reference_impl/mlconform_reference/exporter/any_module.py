@@ -113,14 +113,15 @@ class AnyModule(Subject):
 
     def size_rules(self, predictor: Predictor, guards: list[Guard], program: Program) -> SizeRules:
         rules = SizeRules(program.shapes, list(guards), [])
-        for trial in self._small + self._examples:
+        # An example's sizes are always taken, so that a difference there fails the export.
+        for place, trial in enumerate(self._examples + self._small):
             shapes = self._shapes(trial.inputs)
             small = small_sizes(shapes, rules.traced)
             broken = [at for at, guard in enumerate(guards) if not guard.is_met(shapes)]
             if not small or small in rules.small or any(guards[at].branch for at in broken):
                 continue
             with contextlib.suppress(Exception):
-                if not _difference(predictor, trial, is_int8=False):
+                if place < len(self._examples) or not _difference(predictor, trial, is_int8=False):
                     rules.small.append(small)
                     for at in broken:
                         rules.guards[at] = dataclasses.replace(guards[at], spares_small=True)

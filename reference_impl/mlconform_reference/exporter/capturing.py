@@ -1,17 +1,19 @@
 """torch.export's graph of a program, with all that the graph assumes of the inputs' sizes."""
 
 import contextlib
+import functools
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy
 import torch
+from torch.export import ExportedProgram
 from torch.fx.experimental import _config as shape_config
 
 from mlconform_reference.exporter.model_lines import TORCH, Line, calling_frame, line_of
-from mlconform_reference.exporter.size_rules import Expression, Guard
+from mlconform_reference.exporter.size_rules import Expression, Guard, Shapes
 from mlconform_reference.exporter.subject import Program
 
 # By the names of sympy's and torch's classes.
@@ -44,13 +46,17 @@ _OPERATORS = {
     }.items()
     for name in names.split()
 }
+_OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 
 
 class Capture:
-    """With `is_general`, torch assumes less, but its own loader then refuses a size of 1."""
+    """With `is_general`, torch assumes less, but its own loader then refuses a size of 1.
 
-    def __init__(self, program: Program, *, is_general: bool, inverted: Any = None) -> None:
-        self._program, self._is_general, self._inverted = program, is_general, inverted
+    With `as_if`, the model's own tests of sizes get the answers that those shapes would give.
+    """
+
+    def __init__(self, program: Program, *, is_general: bool, as_if: Shapes | None = None) -> None:
+        self._program, self._is_general, self._as_if = program, is_general, as_if
         self._sizes: dict[Any, tuple[str, int]] = {}
         self._environment: Any = None
         self._branches: dict[Any, Line] = {}
@@ -81,42 +87,64 @@ class Capture:
     @contextlib.contextmanager
     def _noting_branches(self) -> Iterator[None]:
         """torch keeps no guard that it takes for granted, such as that a size is not 1."""
-        decide = torch.SymBool.__bool__
-
-        def note(condition: Any) -> bool:
-            asked, answer = condition.node.expr, bool(decide(condition))
-            line = line_of(calling_frame([__file__, torch.__file__]))
-            if line.file.startswith(TORCH):
-                return answer
-            held = asked if answer else ~asked
-            if held == self._inverted:
-                # `a and b` hands `a` on, so the object itself must hold the other answer.
-                condition.node = condition.node.wrap_bool(not answer)
-                return not answer
-            # sympy takes every size for positive, so a test for 0 comes here already answered.
-            if asked.free_symbols or not line.is_a_check:
-                self._branches.setdefault(held, line)
-            self.branch_lines.add(line)
-            return answer
-
-        torch.SymBool.__bool__ = note  # type: ignore[assignment, method-assign]
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_wrapped(torch.SymBool, "__bool__", self._decide))
+            for name in _OPPOSITES:
+                compare = functools.partial(self._compare, name)
+                stack.enter_context(_wrapped(torch.SymInt, f"__{name}__", compare))
             yield
-        finally:
-            torch.SymBool.__bool__ = decide  # type: ignore[method-assign]
+
+    def _decide(self, decide: Callable[..., bool], condition: Any) -> bool:
+        asked, answer = condition.node.expr, decide(condition)
+        if line := _asking_line():
+            self.branch_lines.add(line)
+            if self._is_of_inputs(asked):
+                if self._as_if:
+                    answer = Guard(self._translate(asked)).is_met(self._as_if)
+                self._branches.setdefault(asked if answer else ~asked, line)
+        return answer
+
+    def _compare(self, name: str, compare: Callable[..., Any], *sides: Any) -> Any:
+        condition = compare(*sides)
+        if not isinstance(condition, torch.SymBool) or not (line := _asking_line()):
+            return condition
+        if not (asked := condition.node.expr).free_symbols:
+            # sympy takes every size for positive, and so has already answered a test for 0.
+            left, right = (getattr(getattr(each, "node", None), "expr", each) for each in sides)
+            if self._is_of_inputs(left - right):
+                held = sympy.Rel(left, right, name if asked else _OPPOSITES[name], evaluate=False)
+                self._branches.setdefault(held, line)
+        # `a and b` hands `a` on, so that must be the answer itself.
+        return bool(condition) if self._as_if and self._is_of_inputs(asked) else condition
 
     def branch_guards(self) -> list[Guard]:
-        guards = []
-        for held, line in self._branches.items():
-            if held is sympy.true:
-                filled = [[">", ["size", *place], 0] for place in self._sizes.values()]
-                guards += (Guard(each, line.short) for each in filled)
-            elif self._is_of_inputs(held):
-                holds = self._expression(held)
-                if self._fails_at_one(holds) and (others := self._if_inverted(held)) is not None:
-                    holds = ["or", holds, ["and", *others]] if others else True
-                guards += [Guard(holds, line.short)] * (holds is not True)
-        return guards
+        """Attention asks whether the length is 1, and mostly goes on alike whatever the answer."""
+        guards = self._guards_of_this_path()
+        paths = [guards]
+        alike: list[Expression] = []
+        for shapes in self._shapes_with_ones():
+            if not any(all(guard.is_met(shapes) for guard in path) for path in paths):
+                with contextlib.suppress(Exception):
+                    other = Capture(self._program, is_general=self._is_general, as_if=shapes)
+                    paths.append(other._guards_of_this_path())
+                    if _is_the_same_graph(self.exported, other.exported):
+                        alike.append(["and", *(guard.holds for guard in paths[-1])])
+        return [Guard(["or", g.holds, *alike], g.branch) for g in guards] if alike else guards
+
+    def _guards_of_this_path(self) -> list[Guard]:
+        return [Guard(self._expression(held), line.short) for held, line in self._branches.items()]
+
+    def _shapes_with_ones(self) -> Iterator[Shapes]:
+        inputs, traced = self._program.inputs, self._program.shapes
+        labels = sorted({size for each in inputs for size in each.shape if isinstance(size, str)})
+        for ones in (*([label] for label in labels), labels):
+            yield {
+                each.name: [
+                    1 if label in ones else size
+                    for label, size in zip(each.shape, traced[each.name], strict=True)
+                ]
+                for each in inputs
+            }
 
     def torch_guards(self) -> list[Guard]:
         """A conversion of the graph can add to them."""
@@ -126,6 +154,7 @@ class Capture:
         held += (
             each.expr for all_ in environment.deferred_runtime_asserts.values() for each in all_
         )
+        held += (sympy.Ne(size, 1) for size in _squeezed_sizes(self.exported))
         for size in self._sizes:
             bounds = environment.var_to_range[size]
             held += [size >= bounds.lower] if bounds.lower > 2 else []
@@ -139,32 +168,6 @@ class Capture:
 
     def _is_of_inputs(self, held: Any) -> bool:
         return bool(held.free_symbols) and held.free_symbols <= self._sizes.keys()
-
-    def _fails_at_one(self, holds: Expression) -> bool:
-        ones, twos = (
-            {
-                info.name: [size if isinstance(each, str) else each for each in info.shape]
-                for info in self._program.inputs
-            }
-            for size in (1, 2)
-        )
-        return not Guard(holds).is_met(ones) and Guard(holds).is_met(twos)
-
-    def _if_inverted(self, held: Any) -> list[Expression] | None:
-        """What else must hold for the other branch to give the same graph, if it can.
-
-        Attention layers ask whether the length is 1, and most go on alike whatever the answer.
-        """
-        try:
-            other = Capture(self._program, is_general=self._is_general, inverted=held)
-        except Exception:
-            return None
-        ours, theirs = self.exported, other.exported
-        if _operations(ours) != _operations(theirs) or not all(
-            map(torch.equal, ours.constants.values(), theirs.constants.values())
-        ):
-            return None
-        return [other._expression(each) for each in other._branches if other._is_of_inputs(each)]
 
     def _expression(self, held: Any) -> Expression:
         try:
@@ -185,7 +188,40 @@ class Capture:
         return [_OPERATORS[type(term).__name__], *map(self._translate, term.args)]
 
 
-def _operations(exported: torch.export.ExportedProgram) -> list[str]:
+@contextlib.contextmanager
+def _wrapped(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    method = getattr(owner, name)
+    setattr(owner, name, lambda *given: wrapper(method, *given))
+    try:
+        yield
+    finally:
+        setattr(owner, name, method)
+
+
+def _asking_line() -> Line | None:
+    """None if it is torch that asks."""
+    line = line_of(calling_frame([__file__, torch.__file__]))
+    return None if line.file.startswith(TORCH) else line
+
+
+def _squeezed_sizes(exported: ExportedProgram) -> Iterator[Any]:
+    """A general capture takes them not to be 1 without a guard, and the rank depends on it."""
+    for node in exported.graph.nodes:
+        if str(node.target).startswith("aten.squeeze"):
+            tensor, *axes = node.args
+            shape = tensor.meta["val"].shape
+            for axis in torch.tensor(axes).flatten().tolist() if axes else range(len(shape)):
+                if shape and isinstance(shape[axis], torch.SymInt):
+                    yield shape[axis].node.expr
+
+
+def _is_the_same_graph(one: ExportedProgram, other: ExportedProgram) -> bool:
+    return _operations(one) == _operations(other) and all(
+        map(torch.equal, one.constants.values(), other.constants.values())
+    )
+
+
+def _operations(exported: ExportedProgram) -> list[str]:
     """Without the nodes that only work out a test of sizes."""
     return [
         node.format_node()

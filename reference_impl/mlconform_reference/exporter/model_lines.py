@@ -1,11 +1,12 @@
 """The line of the model's code that is running."""
 
 import ast
+import dis
 import functools
 import linecache
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -15,6 +16,7 @@ import torch
 
 TORCH = str(Path(torch.__file__).parent) + os.sep
 _NUMPY = str(Path(np.__file__).parent) + os.sep
+_MESSAGES = {"print", "debug", "info", "warn", "warning", "warning_once", "error", "_assert"}
 
 
 class Line(NamedTuple):
@@ -36,7 +38,15 @@ class Line(NamedTuple):
     @property
     def is_a_check(self) -> bool:
         """It is the condition of an `assert`, or of an `if` that only raises."""
-        return self.number in _checks("".join(linecache.getlines(self.file)))
+        return self._is_within(_checks)
+
+    @property
+    def is_a_message(self) -> bool:
+        """It is a statement that prints or logs."""
+        return self._is_within(_messages)
+
+    def _is_within(self, find: Callable[[ast.AST], ast.expr | None]) -> bool:
+        return self.number in _lines_of(find, "".join(linecache.getlines(self.file)))
 
 
 def calling_frame(passing: Iterable[str]) -> FrameType:
@@ -51,20 +61,33 @@ def line_of(frame: FrameType) -> Line:
     return Line(frame.f_code.co_filename, frame.f_lineno)
 
 
-def model_line(hook_file: str) -> Line:
-    return line_of(calling_frame([hook_file, TORCH, _NUMPY]))
+def model_line(passing: Iterable[str]) -> Line:
+    return line_of(calling_frame([*passing, TORCH, _NUMPY]))
 
 
-@functools.lru_cache(maxsize=16)
-def _checks(source: str) -> set[int]:
+def is_formatting(frame: FrameType) -> bool:
+    """Whether it is filling in an f-string."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("FORMAT_", "CONVERT_"))
+
+
+def _checks(node: ast.AST) -> ast.expr | None:
+    match node:
+        case ast.Assert(test=test) | ast.If(test=test, body=[ast.Raise(), *_]):
+            return test
+    return None
+
+
+def _messages(node: ast.AST) -> ast.expr | None:
+    match node:
+        case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(attr=name)) as call):
+            return call if name in _MESSAGES else None
+    return None
+
+
+@functools.lru_cache(maxsize=32)
+def _lines_of(find: Callable[[ast.AST], ast.expr | None], source: str) -> set[int]:
     try:
-        nodes = ast.walk(ast.parse(source))
+        found = filter(None, map(find, ast.walk(ast.parse(source))))
     except SyntaxError:  # A notebook's cell, or a file that changed since its import.
         return set()
-    tests = (
-        node.test
-        for node in nodes
-        if isinstance(node, ast.Assert)
-        or (isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise))
-    )
-    return {line for test in tests for line in range(test.lineno, (test.end_lineno or 0) + 1)}
+    return {line for each in found for line in range(each.lineno, (each.end_lineno or 0) + 1)}

@@ -4,6 +4,7 @@ A trace holds such a thing as a constant. If it came from an input's values, the
 Otherwise it came from sizes or weights, and the trace gets a check that it is still the same.
 """
 
+import logging
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -14,7 +15,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mlconform_reference.exporter.errors import ExportError
-from mlconform_reference.exporter.model_lines import TORCH, Line, calling_frame, line_of, model_line
+from mlconform_reference.exporter.model_lines import (
+    TORCH,
+    Line,
+    calling_frame,
+    is_formatting,
+    line_of,
+    model_line,
+)
 from mlconform_reference.exporter.runtimes import OTHER_BRANCH, OTHER_NUMBER
 from mlconform_reference.exporter.subject import Program
 
@@ -34,13 +42,13 @@ _LIKE_THE_FIRST = {
 }
 _LIKE_ANOTHER = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 
-_PASSED = (__file__, f"{TORCH}_tensor.py", f"{TORCH}overrides.py")
+_PASSED = (__file__, f"{TORCH}_tensor.py", f"{TORCH}overrides.py", logging.__file__)
 _LAYERS = f"{TORCH}nn/modules/"
 
 
 def trace(program: Program, guarded: Collection[Line]) -> Any:
     """The branches at the `guarded` lines need no check, since the manifest has them."""
-    watch = _Watch(guarded)
+    watch = _Watch(guarded, {size for shape in program.shapes.values() for size in shape})
 
     def start(_: object, arguments: tuple[Any, ...]) -> None:
         watch.mark(arguments)
@@ -64,10 +72,10 @@ def _require(value: Tensor, traced: Tensor, message: str) -> Tensor:
 
 
 class _Watch(TorchFunctionMode):
-    def __init__(self, guarded: Collection[Line]) -> None:
+    def __init__(self, guarded: Collection[Line], input_sizes: Collection[int]) -> None:
         super().__init__()
         self.baked: Line | None = None
-        self._guarded = guarded
+        self._guarded, self._input_sizes = guarded, input_sizes
         self._require = torch.jit.script(_require)
         # By storage, so that a write through a view counts for the whole tensor.
         self._from_values: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -115,6 +123,12 @@ class _Watch(TorchFunctionMode):
             self._hold(given[0])
         elif name in _FROM_SIZES:
             self._hold(*given[0].shape)
+        elif name == "squeeze":
+            # The rank depends on these. An input's own size is tried at 1 when it is exported.
+            axes = torch.tensor(given[1:]).flatten().tolist() or range(given[0].dim())
+            sizes = (given[0].size(axis) for axis in axes if given[0].dim())
+            others = (size for size in sizes if int(size) not in self._input_sizes)
+            self._hold(*(size == 1 for size in others), is_branch=True)
         elif name in _COMPARISONS:
             self._hold(*_tensors(given))
         elif name in _FROM_LISTS:
@@ -123,25 +137,28 @@ class _Watch(TorchFunctionMode):
             # An operator took a tensor where it wants a plain number.
             self._hold(*(each for each in _tensors(given) if not each.dim()))
 
+    def _needs_no_check(self, line: Line, *, is_branch: bool) -> bool:
+        """Holding a number that is only checked would fix a size. torch checks sizes itself."""
+        if is_branch:
+            return line in self._guarded or (line.is_a_check and line.file.startswith(TORCH))
+        return line.is_a_check
+
     def _hold(self, *tensors: Tensor, is_branch: bool = False) -> None:
-        caller = line_of(calling_frame(_PASSED))
+        caller = line_of(frame := calling_frame(_PASSED))
         if caller.file.startswith(_LAYERS):
             return  # The layers only check their arguments so.
-        line = model_line(__file__)
+        line = model_line(_PASSED)
+        if not is_branch and line.is_a_message:
+            return
         if self._has_values(tensors):
             if not (is_branch and caller.is_a_check):
                 self.baked = self.baked or line
                 return
-        elif (is_branch and caller in self._guarded) or _is_a_needless_check(caller, is_branch):
+        elif self._needs_no_check(caller, is_branch=is_branch) or is_formatting(frame):
             return
         message = (OTHER_BRANCH if is_branch else OTHER_NUMBER).format(line.short)
         for tensor in (each.bool() if is_branch else each for each in tensors):
             self._require(tensor, torch.tensor(tensor.tolist(), dtype=tensor.dtype), message)
-
-
-def _is_a_needless_check(line: Line, is_branch: bool) -> bool:
-    """Holding a number that is only checked would fix a size, and torch checks sizes itself."""
-    return line.is_a_check and (not is_branch or line.file.startswith(TORCH))
 
 
 def _memory(tensor: Tensor) -> Any:
