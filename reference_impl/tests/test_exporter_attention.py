@@ -47,7 +47,7 @@ def padding(*rows):
 
 def test_a_row_that_may_attend_to_nothing(tmp_path):
     torch.manual_seed(0)
-    model, example = Attends().eval(), (torch.rand(8, 9, 8), torch.zeros(8, 9, dtype=torch.bool))
+    model, example = Attends().eval(), (torch.rand(99, 9, 8), torch.zeros(99, 9, dtype=torch.bool))
 
     formats = [*RUNTIMES, "onnx_int8"]
     predictors = predictors_of(model, [example], tmp_path, formats, dynamic_axes=AXES)

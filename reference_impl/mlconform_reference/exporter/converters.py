@@ -71,7 +71,7 @@ class Converter:
         if not self._onnx:
             capture, guards = self._general_capture()
             attention = torch.ops.aten.scaled_dot_product_attention.default
-            model = torch.onnx.export(
+            model: Any = torch.onnx.export(
                 capture.exported,
                 input_names=[each.name for each in self.program.inputs],
                 output_names=[each.name for each in self.program.outputs],

@@ -28,9 +28,11 @@ def naming_a_full_disk(folder: Path) -> Iterator[None]:
 
 
 def _in_chain(error: BaseException | None) -> OSError | None:
-    while error and not (isinstance(error, OSError) and error.errno in _NO_ROOM):
+    while error:
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            return error
         error = error.__cause__ or error.__context__
-    return error
+    return None
 
 
 def _on_writing_more(folder: Path) -> OSError | None:

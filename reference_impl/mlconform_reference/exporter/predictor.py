@@ -28,8 +28,9 @@ class Predictor:
         if self.manifest.conventions:
             return self._detect(*inputs, **named)
         call = self.manifest.inputs_schema
-        if len(inputs) == 1 and isinstance(inputs[0], Mapping) and not named:
-            inputs, named = (), dict(inputs[0])
+        match inputs:
+            case [Mapping() as keywords] if not named:
+                inputs, named = (), dict(keywords)
         outputs = self.run(*schema.flatten_call(call, inputs, named))
         return schema.unflatten(self.manifest.outputs_schema, list(outputs.values()))
 

@@ -94,7 +94,7 @@ class _Watch(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if not torch.jit.is_tracing():  # type: ignore[attr-defined]
+        if not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         if name == "__get__":

@@ -29,6 +29,7 @@ _MATCHED_IN_INT8 = 0.8
 _TRACED_SIZE = (3, 261, 333)
 # Of a normalised pixel. NumPy and torch round the places of samples differently.
 _RESIZING_ERROR = 0.05
+_LONGEST_UNRESIZED = 1333
 
 
 def _read(example: Any) -> Array:
@@ -73,11 +74,19 @@ class Detector(Subject):
                 "The model's masks are not square, or calling it gives other detections than its "
                 "parts do. Its own forward, transform and hooks cannot be exported."
             )
-        if not any(len(found.classes) for _, found in self._trials[: len(examples)]):
+        if not self._detections():
+            # An artifact does not resize, so the examples at their own size test it just as well.
+            unresized = [each for each in originals if max(each.shape) <= _LONGEST_UNRESIZED]
+            self._images += unresized
+            self._trials += [(image, self._eager(image)) for image in unresized]
+        if not self._detections():
             raise ExportError(
                 "The model finds nothing in the examples, so its box and mask heads cannot be "
                 "checked. Give an image in which it detects something."
             )
+
+    def _detections(self) -> int:
+        return sum(len(expected.classes) for _, expected in self._trials)
 
     def _resized(self, planes: Array) -> Array:
         size = images.input_size(planes.shape[1], planes.shape[2], self._resize)
@@ -168,7 +177,7 @@ class Detector(Subject):
             got = detect_as_it_is(predictor, image)
             matched += count_matches(got, expected, is_int8=kind.is_int8)
             found += len(got.classes)
-        due = sum(len(expected.classes) for _, expected in self._trials)
+        due = self._detections()
         if matched < (_MATCHED_IN_INT8 if kind.is_int8 else _MATCHED) * max(found, due):
             return f"{matched} of its {found} detections match the eager model's {due}"
         return None
