@@ -45,17 +45,22 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def lock_folder(folder: Path) -> Iterator[None]:
-    """Make it if need be, and raise BlockingIOError if another process has it.
+def lock_folder(folder: Path, refusal: type[Exception], advice: str = "") -> Iterator[None]:
+    """Make it if need be. Raise `refusal` if that fails, with `advice` if another run has it.
 
     The kernel drops the lock when the process ends, so a kill leaves none behind.
     """
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as lock:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("a")
+    except OSError as error:
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise refusal(f"Cannot write to {folder}: {reason}.") from None
+    with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise
+            raise refusal(f"Another run is writing to {folder}. {advice}".strip()) from None
         except OSError:
             pass  # Some network file systems have no locks.
         _held_locks.add(lock)

@@ -34,4 +34,5 @@ def assert_agrees(predictor, model, *inputs):
     is_int8 = predictor.manifest.predictor_type == "onnx_int8"
     allowed = (0.1 if is_int8 else 1e-4) * np.nanmax(np.abs(expected), initial=0.1)
     got = predictor(*map(torch.Tensor.numpy, inputs))
-    np.testing.assert_allclose(got, expected, rtol=0, atol=allowed, strict=True)
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(got, expected, rtol=0, atol=allowed)

@@ -181,12 +181,12 @@ def test_a_wrong_call_is_named(collect, flag, message):
 
 
 def test_a_second_run_in_one_folder_is_refused(collect, tmp_path):
-    with lock_folder(tmp_path / "out"):
+    with lock_folder(tmp_path / "out", OSError):
         assert collect() == (2, "", "error: Another run is writing to out.\n")
 
 
 def test_a_second_build_in_one_folder_is_refused(collect, c_sources, tmp_path, capsys):
-    with lock_folder(tmp_path / "corpus"):
+    with lock_folder(tmp_path / "corpus", OSError):
         assert main(["build", "corpus", str(c_sources)]) == 2
 
     assert capsys.readouterr().err == "error: Another run is writing to corpus.\n"

@@ -247,7 +247,7 @@ KILLED_BEFORE_ITS_WORKER = """
 import os, pathlib, signal, sys
 from mlconform_reference._files import lock_folder
 
-with lock_folder(pathlib.Path(sys.argv[1])):
+with lock_folder(pathlib.Path(sys.argv[1]), OSError):
     if os.fork():
         os.kill(os.getpid(), signal.SIGKILL)
     print("forked", flush=True)

@@ -16,6 +16,10 @@ from mlconform_reference.ema.runner import Runner
 from mlconform_reference.ema.schedules import checked_count
 
 _PATTERN = "epoch_*.pt"
+_IF_LOCKED = (
+    "Stop it, or choose another folder. If these are ranks of one run, give each Runner the model "
+    "inside DistributedDataParallel."
+)
 
 
 def _by_epoch(folder: Path) -> dict[int, Path]:
@@ -55,14 +59,7 @@ class CheckpointHook(Hook):
     def around_run(self, runner: Runner) -> Iterator[None]:
         with ExitStack() as stack:
             if runner.rank == 0:
-                try:
-                    stack.enter_context(lock_folder(self._folder))
-                except BlockingIOError:
-                    raise CheckpointError(
-                        f"Another run is writing checkpoints to {self._folder}. Stop it, or choose "
-                        "another folder. If these are ranks of one run, give each Runner the "
-                        "model inside DistributedDataParallel."
-                    ) from None
+                stack.enter_context(lock_folder(self._folder, CheckpointError, _IF_LOCKED))
                 remove_partial_files(self._folder, _PATTERN)
             yield
 
@@ -76,5 +73,6 @@ class CheckpointHook(Hook):
     def after_epoch(self, runner: Runner) -> None:
         if runner.rank == 0:
             runner.save(self._folder / f"epoch_{runner.epoch}.pt")
-            for path in list(_by_epoch(self._folder).values())[: -self._keep] if self._keep else ():
-                path.unlink()
+            if self._keep:
+                for path in list(_by_epoch(self._folder).values())[: -self._keep]:
+                    path.unlink()

@@ -55,12 +55,7 @@ def export(
     folder = Path(output_dir).expanduser()
     with isolated(), contextlib.ExitStack() as stack:
         writer = ArtifactWriter(model, examples, dynamic_axes or {})
-        try:
-            stack.enter_context(lock_folder(folder))
-        except BlockingIOError:
-            raise ExportError(f"Another export is writing to {folder}.") from None
-        except OSError as error:
-            raise ExportError(f"Cannot write to {folder}: {error.strerror}.") from None
+        stack.enter_context(lock_folder(folder, ExportError))
         for kind in (each for each in kinds if each.name not in report.unsupported):
             try:
                 with replacing(folder / kind.name) as draft:

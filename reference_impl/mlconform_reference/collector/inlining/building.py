@@ -11,11 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from mlconform_reference._files import atomic_write
+from mlconform_reference._files import atomic_write, lock_folder
 from mlconform_reference.collector.children import child_error, run_child
 from mlconform_reference.collector.description import DESCRIPTION, read_description
 from mlconform_reference.collector.errors import CollectorError
-from mlconform_reference.collector.inlining.output_folder import only_writer
 from mlconform_reference.collector.inlining.toolchain import Toolchain
 from mlconform_reference.collector.rounds import Failure
 
@@ -38,7 +37,7 @@ def build_corpus(
 ) -> Built:
     """Add source files by their names, and those under a source folder by their paths in it."""
     folder, files = Path(folder), _by_name(sources)
-    with only_writer(folder):
+    with lock_folder(folder, CollectorError):
         return _build(folder, files, [toolchain.clang, "-Oz", *flags, "-c"], progress)
 
 

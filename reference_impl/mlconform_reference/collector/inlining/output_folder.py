@@ -3,7 +3,7 @@
 import contextlib
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Self
 
@@ -18,18 +18,6 @@ _STATS, _BEST, _PASS = "stats.json", "best.json", "pass.json"
 _PASS_KIND = "the modules of a pass"
 
 
-@contextlib.contextmanager
-def only_writer(folder: Path) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(lock_folder(folder))
-        except BlockingIOError:
-            raise CollectorError(f"Another run is writing to {folder}.") from None
-        except OSError as error:
-            raise CollectorError(f"Cannot write to {folder}: {error.strerror}.") from None
-        yield
-
-
 class OutputFolder:
     """It goes on from what is there. A round is saved in all of its files, or in none."""
 
@@ -39,7 +27,7 @@ class OutputFolder:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(only_writer(self._folder))
+            stack.enter_context(lock_folder(self._folder, CollectorError))
             self._settle_draft()
             stats, best, sampled = (self._folder / name for name in (_STATS, _BEST, _PASS))
             self.stats = RewardStats.load(stats) if stats.exists() else RewardStats()
