@@ -12,7 +12,7 @@ INTERNAL_PAGES = {"adding-a-requirement.md"}
 
 def test_it_is_as_listed():
     assert public_api.listing() == public_api.LISTING.read_text(), (
-        "What is listed must keep working. For an addition, run suite/tests/public_api.py."
+        "Run suite/tests/public_api.py. If users will notice the change, add it to CHANGELOG.md."
     )
 
 
