@@ -6,6 +6,7 @@ pytest_plugins = ["mlconform.plugin"]
 # These import their framework. Any other test needs none, unless it is marked `framework`.
 FILES = {
     "torch": [
+        "tests/test_config_layers.py",  # pydantic, which the core lacks
         "tests/test_ema_*.py",
         "reference_impl/tests/test_exporter_*.py",
         *(f"findings/test_{name}*.py" for name in ("diffusers", "easycv", "lightning", "mmengine")),

@@ -6,17 +6,11 @@ import math
 from typing import Any
 
 import pytest
-
-pytest.importorskip("pydantic")
-pytest.importorskip("ruamel.yaml")
-
 from pydantic import Field
 
 from mlconform_reference._config.foreign_keys import only, same_as, without_effect
 from mlconform_reference._config.layers import SettingsError, load_layers, parse_value
 from mlconform_reference._config.section import Section
-
-pytestmark = pytest.mark.framework("torch")
 
 
 class Model(Section):
