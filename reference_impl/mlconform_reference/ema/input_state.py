@@ -51,7 +51,9 @@ class InputState:
         }
 
     def generator_states(self) -> dict[str, Any]:
-        return {path: generators.state_of(each) for path, each in self._find()[1].items()}
+        """The global generators' by name, and the others' by path."""
+        found = {path: generators.state_of(each) for path, each in self._find()[1].items()}
+        return generators.global_states() | found
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         everything, found, sources = self._find()
@@ -85,11 +87,11 @@ class InputState:
             if not _keeps_state_in_workers(loader):
                 # New workers get their seeds from the saved generators. Old ones would not.
                 loader._iterator = None
-        is_empty = True
         if self._has_loaded_a_position:
             self._has_loaded_a_position = False
             global_states = generators.global_states()
             states = [(each, generators.state_of(each)) for each in self._find()[1].values()]
+            is_empty = True
             for batch in self._batches:
                 is_empty = False
                 yield batch

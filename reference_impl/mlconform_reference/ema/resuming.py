@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from mlconform_reference.ema import checkpoint_file, generators
+from mlconform_reference.ema import checkpoint_file
 from mlconform_reference.ema.input_state import InputState
 from mlconform_reference.ema.ranks import Ranks, fingerprint, take_over
 
@@ -20,11 +20,6 @@ def refuse_unresumable(inputs: InputState) -> None:
         checkpoint_file.refuse_unloadable(checkpoint_file.without_numpy(positions))
 
 
-def random_fingerprints(inputs: InputState) -> dict[str, Any]:
-    states = generators.global_states() | inputs.generator_states()
-    return {name: fingerprint(state) for name, state in states.items()}
-
-
 def choose_for_rank(
     checkpoint: dict[str, Any],
     ranks: Ranks,
@@ -35,7 +30,7 @@ def choose_for_rank(
     """Leave in `checkpoint` what this rank is to load.
 
     Args:
-        first_ranks_start: The `random_fingerprints` of rank 0, before it loaded anything.
+        first_ranks_start: The fingerprints of rank 0's generators, before it loaded anything.
     """
     saved_count = 1 + len(checkpoint["ranks"])
     if 0 < ranks.rank < saved_count:
@@ -50,8 +45,7 @@ def choose_for_rank(
         )
     if ranks.rank >= saved_count:
         # A new rank shares with rank 0 only the generators that the script has seeded alike.
-        own = generators.global_states() | inputs.generator_states()
-        for name, state in own.items():
+        for name, state in inputs.generator_states().items():
             for saved in (checkpoint["random"], data["generators"]):
                 if name in saved and fingerprint(state) != first_ranks_start.get(name):
                     saved[name] = state

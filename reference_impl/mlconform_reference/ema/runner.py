@@ -14,7 +14,7 @@ from mlconform_reference.ema.checkpoint_file import CheckpointError
 from mlconform_reference.ema.hook import Hook, Priority
 from mlconform_reference.ema.input_state import InputState
 from mlconform_reference.ema.model_tensors import describe_misfit, describe_mismatch, unwrapped
-from mlconform_reference.ema.ranks import Differences, Ranks
+from mlconform_reference.ema.ranks import Differences, Ranks, fingerprint
 from mlconform_reference.ema.schedules import checked_count
 from mlconform_reference.ema.sharding import refuse_sharded
 
@@ -96,7 +96,8 @@ class Runner:
                 stack.enter_context(hook.around_run(self))
         for hook in self.hooks:
             hook.before_run(self)
-        first_start = ranks.gather(resuming.random_fingerprints(self._inputs))[0]
+        own_start = fingerprint(self._inputs.generator_states()) if ranks.count > 1 else {}
+        first_start = ranks.gather(own_start)[0]
         with ranks.failing_together():
             self._hook_states()  # Refuses a clash of names now, not at the first checkpoint.
             if any(hook.saves_checkpoints for hook in self.hooks):
