@@ -1,6 +1,8 @@
 """How many of cosmic-ray's mutants of the reference the contracts alone can tell from it.
 
-python suite/benchmarks/mutation_score.py ema|gate|metrics|reward [FILE:LINE]...
+python suite/benchmarks/mutation_score.py AREA [FILE:LINE]...
+
+Each area is a file in the folder `mutants`, which also explains those that survive.
 """
 
 import argparse
@@ -14,10 +16,11 @@ import signal
 import sys
 import tempfile
 import time
+import tomllib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pytest
 from cosmic_ray.ast import ast_nodes, get_ast
@@ -27,6 +30,7 @@ from cosmic_ray.plugins import get_operator
 from mlconform.core.contracts import contracts
 
 REFERENCE = Path(__file__).parents[2] / "reference_impl" / "mlconform_reference"
+AREAS = {path.stem: path for path in Path(__file__).with_name("mutants").glob("*.toml")}
 
 
 class Area(NamedTuple):
@@ -36,16 +40,10 @@ class Area(NamedTuple):
     """Those that run the files. With none, the whole contract."""
     frameworks: list[str]
     """Imported once for all mutants."""
+    survivors: Sequence[Mapping[str, Any]] = ()
+    """Each has a `reason`, and its `mutants` as this script prints them, without the line."""
 
 
-AREAS = {
-    "ema": Area("ema", ["model_ema", "foreach_update", "ema_hook"], [], ["torch", "torch._dynamo"]),
-    "gate": Area("pipeline", ["gate", "gate_window"], [f"PIPE-{n}" for n in range(15, 31)], []),
-    "metrics": Area("trainer", ["ranking_metrics"], ["TRN-25"], ["tensorflow"]),
-    "reward": Area(
-        "collector", ["stats", "best_trajectories", "job"], [f"COL-{n}" for n in range(33, 38)], []
-    ),
-}
 # The nearest slips. All eleven replacements of each operator would mostly add type errors.
 _BINARY = "Add_Sub Sub_Add Mul_Div Div_Mul FloorDiv_Mul Mod_FloorDiv BitOr_BitAnd BitAnd_BitOr"
 _SHIFTS = "LShift_RShift RShift_LShift"
@@ -123,7 +121,9 @@ def main() -> None:
     parser.add_argument("area", choices=AREAS)
     parser.add_argument("lines", nargs="*", metavar="FILE:LINE", help="mutate only these lines")
     options = parser.parse_args()
-    area, fates = AREAS[options.area], Counter[str]()
+    area, fates = Area(**tomllib.loads(AREAS[options.area].read_text())), Counter[str]()
+    explained = {mutant for each in area.survivors for mutant in each["mutants"]}
+    survivors = set()
     os.environ["NO_GCE_CHECK"] = "true"
     for name in ["hypothesis", "numpy", *area.frameworks]:
         importlib.import_module(name)
@@ -142,12 +142,18 @@ def main() -> None:
                 # Bytecode is told from a source of the same size only by the second.
                 shutil.rmtree(path.with_name("__pycache__"), ignore_errors=True)
                 fates[found := fate(area, Path(root), limit)] += 1
-                if found != "failed":
-                    text = mutant.splitlines()[line - 1].strip()
-                    print(f"{found} {path.name}:{line}: {text}", flush=True)
+                name = f"{path.name}: {mutant.splitlines()[line - 1].strip()}"
+                if found == "survived":
+                    survivors.add(name)
+                if found != "failed" and name not in explained:
+                    print(f"{found} at line {line} of {name}", flush=True)
             path.write_text(source)
     killed = fates["failed"] + fates["hung"]
     print(f"{options.area}: {killed} of {fates.total()} killed, {fates['hung']} of them by a hang")
+    for name in sorted(() if options.lines else explained - survivors):
+        print(f"Explained, but it is no survivor: {name}")
+    if unexplained := survivors - explained:
+        sys.exit(f"{len(unexplained)} survivors have no reason in {AREAS[options.area].name}.")
 
 
 if __name__ == "__main__":
