@@ -21,7 +21,10 @@ INTRODUCTION = """\
 What `mlconform run TARGET` finds in each real framework, on the CPU. Each contract's page says how
 its targets are set up. A reproduction is a test that uses only that framework and asserts the
 faulty behaviour. `tox -m targets` runs every target and every reproduction, and fails if a run
-differs from this page."""
+differs from this page.
+
+Each finding has [a kind](known-failures.md#kinds). The kinds are model-labelled, from each
+framework's own documentation and source. Its makers have not confirmed them."""
 
 
 @dataclass(frozen=True)
@@ -66,12 +69,13 @@ def reproductions(target: TargetFolder) -> dict[str, list[Reproduction]]:
 
 
 def _row(target: TargetFolder, requirement: Requirement, tests: list[Reproduction]) -> str:
-    entries = (entry for entry in known_failures(target) if entry.requirement == requirement.id)
+    entries = [entry for entry in known_failures(target) if entry.requirement == requirement.id]
     reasons = " ".join(dict.fromkeys(" ".join(entry.reason.split()) for entry in entries))
     root = target.path.parents[3]
     cells = [
         f"[{requirement.id}](spec/{requirement.component}.md#{requirement.id.lower()})",
         requirement.level,
+        ", ".join(dict.fromkeys(entry.kind for entry in entries if entry.kind)),
         re.sub(r"([|*<\\]|\b_)", r"\\\1", reasons),
         ", ".join(f"[{test.title}](../{test.path.relative_to(root)})" for test in tests),
     ]
@@ -85,7 +89,7 @@ def _section(target: TargetFolder) -> Iterator[str]:
     yield f"With {versions or 'the standard library'}: {verdicts}."
     tests = reproductions(target)
     if rows := [_row(target, each, tests.get(each.id, [])) for each in broken(target)]:
-        header = ["| Requirement | Level | Cause | Reproduction |", "|---|---|---|---|"]
+        header = ["| Requirement | Level | Kind | Cause | Reproduction |", "|---|---|---|---|---|"]
         yield "\n".join(header + rows)
 
 

@@ -18,7 +18,7 @@ def _requirement(requirement: Requirement) -> Iterator[str]:
     yield f"**{requirement.level}.** {requirement.statement}"
     facts = {
         "Why": requirement.why,
-        "Likely causes": " ".join(requirement.causes),
+        "Likely causes": " ".join(map(str, requirement.causes)),
         "Needs": ", ".join(f"`{name}`" for name in requirement.needs),
         "Cases": ", ".join(
             f"`{case.name}`" + (f" (with {', '.join(case.needs)})" if case.needs else "")

@@ -15,6 +15,7 @@ FILES = {
     block.partition("\n")[0].removeprefix("# "): block
     for language in ("toml", "python")
     for block in blocks(PAGE, language)
+    if block.startswith("# ")
 }
 SPEC, CHECKS = "schedule_contract/spec.toml", "schedule_contract/checks/test_warmup.py"
 TARGET = "my_adapter.py:OffByOne"
@@ -116,3 +117,39 @@ def test_the_manual_names_all_that_is_public():
     named = set(re.findall(r"`(\w+)`", text_of(PAGE)))
 
     assert set(mlconform.checking.__all__) - named == set()
+
+
+def test_a_cause_is_shown_only_for_its_own_cases(project, site):
+    causes = '{ cases = ["short"], text = "Too short." }, { cases = ["long"], text = "Too long." }'
+    spec = FILES[SPEC].replace('"The step counter is off by one."', causes)
+    (site / SPEC).write_text(spec)
+    project.write("my_adapter.py", FILES["my_adapter.py"].replace("warmup + 1", "max(warmup, 2)"))
+
+    run = project.run(TARGET, "--html=r.html")
+
+    for text in (run.stdout, (project.folder / "r.html").read_text()):
+        assert re.findall(r"Likely cause: ([\w ]+)", text) == ["Too short"]
+
+
+def test_a_hang_in_a_scenario_lists_its_steps(project, site):
+    (site / CHECKS).write_text(
+        """
+import time
+from mlconform.checking import requirement
+
+@requirement("LR-01")
+def test_scenarios(for_all):
+    def run(scenario):
+        scenario.step("Make a schedule.")
+        if "resume" in scenario:
+            scenario.step("Resume it.")
+            time.sleep(600)
+
+    for_all.scenarios(run, ["resume"])
+"""
+    )
+
+    result = project.run(TARGET, "--timeout=2").result("LR-01")
+
+    assert result["outcome"] == "hung"
+    assert result["message"].endswith("scenario resume:\n  1. Make a schedule.\n  2. Resume it.")

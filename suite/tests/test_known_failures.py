@@ -211,3 +211,18 @@ def test_one_formats_failure_hides_no_others(project, cases, status, known):
     assert [c["name"] for c in run.result("EXP-23")["cases"] if c["known_reason"]] == known
     assert ("small] image as uint8" in run.stdout) == ("dtype/small" not in known)
     assert ("now passes" in run.stdout) == (status == 1 and "dtype" in cases)
+
+
+@pytest.mark.parametrize("typed", ["missing-feature", "Missing feature ", "missing_feature"])
+def test_the_report_gives_a_failures_kind(run_with, typed):
+    run = run_with(f'[EMA-31]\nkind = "{typed}"\nreason = "x"\n[EMA-19]\nreason = "y"')
+
+    def kinds(requirement):
+        return {c["known_kind"] for c in run.result(requirement)["cases"] if c["known_reason"]}
+
+    assert (kinds("EMA-31"), kinds("EMA-19")) == ({"missing-feature"}, {None})
+
+
+def test_an_unknown_kind_is_refused(read):
+    with pytest.raises(UsageError, match="Did you mean 'bug'"):
+        read('[EMA-31]\nkind = "bugs"\nreason = "x"')

@@ -17,10 +17,10 @@ def test_ids_count_up_without_a_gap(spec):
 
 def test_every_requirement_is_explained(spec):
     for requirement in spec.requirements.values():
-        assert requirement.causes
-        assert all(
-            t.endswith(".") for t in (requirement.statement, requirement.why, *requirement.causes)
-        )
+        causes = [cause.text for cause in requirement.causes]
+        assert all(text.endswith(".") for text in (requirement.statement, requirement.why, *causes))
+        for case in cases_of(requirement):
+            assert any(cause.explains([case.name]) for cause in requirement.causes), case.name
         assert 1 <= requirement.since <= spec.version
 
 

@@ -20,7 +20,11 @@ def test_a_report_of_format_1_loses_nothing():
     report = read_json(str(FORMAT_1 / "report.json"))
 
     assert [result.requirement for result in report.troubles] == ["EMA-02"]
-    assert json.loads(as_json(report)) == json.loads((FORMAT_1 / "report.json").read_text())
+    stored = json.loads((FORMAT_1 / "report.json").read_text())
+    for case in (case for result in stored["results"] for case in result["cases"]):
+        case["known_kind"] = None
+        case["trajectory"] = case["trajectory"] and case["trajectory"] | {"unit": "update"}
+    assert json.loads(as_json(report)) == stored
 
 
 def test_known_failures_of_format_1_still_cover_their_cases(check):

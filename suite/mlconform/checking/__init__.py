@@ -38,6 +38,7 @@ from mlconform.checking.exceptions import (
 )
 from mlconform.checking.harness import Harness
 from mlconform.checking.processes import Processes, Subprocess
+from mlconform.checking.scenarios import Scenario
 from mlconform.core.adapter import (
     DEVICES,
     Adapter,
@@ -74,6 +75,7 @@ __all__ = [
     "Processes",
     "ProtocolError",
     "Raised",
+    "Scenario",
     "Subprocess",
     "Trajectory",
     "Vacuous",

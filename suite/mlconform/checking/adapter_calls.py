@@ -50,6 +50,15 @@ def while_importing() -> Iterator[None]:
         keeper.result()
 
 
+on_activity: list[Callable[[str], None]] = []
+"""Told what a check is doing, which the runner cannot say once it has hung or crashed."""
+
+
+def note_activity(text: str) -> None:
+    for listener in on_activity:
+        listener(text)
+
+
 on_retire: list[Callable[[], None]] = []
 """Told when the suite has disturbed state of the target's that outlives a check."""
 

@@ -1,9 +1,11 @@
 """Run a check on generated examples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+from mlconform.checking.scenarios import Scenario, try_scenarios
 
 if TYPE_CHECKING:
     from hypothesis.stateful import RuleBasedStateMachine
@@ -33,3 +35,23 @@ class ForAll:
 
         chosen = hypothesis_runs.fixed_settings(thorough=self.thorough, shrink=self.shrink)
         hypothesis_runs.try_sequences(machine, chosen)
+
+    def scenarios(
+        self,
+        check: Callable[[Scenario], None],
+        features: Iterable[str | Sequence[str]],
+        conflicts: Iterable[Iterable[str]] = (),
+    ) -> None:
+        """Call `check` until every pair of features has met, or every triple in a thorough run.
+
+        Each smallest set of features that fails is a part of the case, such as "delay+resume".
+        If `check` raises `NotApplicable`, the features that cause that are no longer combined.
+
+        Args:
+            check: Runs one scenario, and judges it.
+            features: Names, in the order in which a part lists them. A list of names stands for
+                alternatives, of which at most one is on. Users store these: never rename one.
+            conflicts: Sets of features that are never all on.
+        """
+        strength = 3 if self.thorough else 2
+        try_scenarios(check, features, conflicts, strength=strength, shrink_picks=self.shrink)

@@ -64,8 +64,7 @@ class PartsFailed(Exception):
     """What came of each part of the target that did not pass, by its name."""
 
     def __init__(self, findings: Mapping[str, Finding]) -> None:
-        parts = tuple((name, each.outcome, each.message) for name, each in findings.items())
-        self.finding = worst(findings.values())._replace(parts=parts)
+        self.finding = worst(findings.values())._replace(parts=tuple(findings.items()))
 
 
 def require(condition: object, expectation: str) -> None:

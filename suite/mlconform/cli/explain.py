@@ -20,7 +20,7 @@ def execute(options: argparse.Namespace) -> int:
     ]
     sections = {
         "Why it matters": [requirement.why],
-        "Likely causes": list(requirement.causes),
+        "Likely causes": list(map(str, requirement.causes)),
         "Needs": [f"{name}: {capabilities[name]}" for name in requirement.needs],
         "Cases": [", ".join(cases)],
     }

@@ -125,6 +125,9 @@ def _require_cases_of_every_requirement(component: str, checks: Iterable[Check])
             raise UsageError(f"{where} has two cases of one name. Give each its own with case().")
         for name in {need for case in cases for need in case.needs} - spec.capabilities.keys():
             raise UsageError(f"A case of {where} needs {name!r}, which spec.toml does not define.")
+        explained = {name for cause in each_requirement.causes for name in cause.cases}
+        for name in explained - {case.name for case in cases}:
+            raise UsageError(f"A cause of {where} is for the case {name!r}, which no check has.")
 
 
 def cases_of(requirement: Requirement) -> list[Case]:

@@ -1,5 +1,6 @@
 """The TOML file in which a user lists the failures that they expect."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +11,13 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from mlconform.core.adapter import DEVICES
 from mlconform.core.checks import cases_of
 from mlconform.core.errors import UsageError, unknown
-from mlconform.core.outcome import PART_OF, CaseKey
+from mlconform.core.outcome import PART_OF, CaseKey, Excuse, FailureKind
 from mlconform.core.plan import Profile
 from mlconform.core.spec import Requirement, find_requirement
 from mlconform.core.toml_file import read_toml
 
 FORMAT = 1
-_KEYS = ("reason", "case", "device", "versions")
+_KEYS = ("reason", "kind", "case", "device", "versions")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class KnownFailure:
     case: str | None = None
     device: str | None = None
     versions: str | None = None
+    kind: FailureKind | None = None
+
+    @property
+    def excuse(self) -> Excuse:
+        return Excuse(self.reason, self.kind)
 
     def covers(self, key: CaseKey, profile: Profile) -> bool:
         return (
@@ -96,6 +102,11 @@ def _entry(requirement: Requirement, table: object) -> KnownFailure:
             if name.lower() not in choices or (mark and (key == "device" or not part)):
                 raise UsageError(unknown(key, table[key].strip().lower(), choices))
             table[key] = name.lower() + mark + part
+    if "kind" in table:
+        kind = re.sub(r"[ _]", "-", table["kind"].strip().lower())
+        if kind not in list(FailureKind):
+            raise UsageError(unknown("kind", kind, list(map(str, FailureKind))))
+        table["kind"] = FailureKind(kind)
     try:
         SpecifierSet(table.get("versions", ""))
     except InvalidSpecifier:

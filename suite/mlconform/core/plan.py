@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from mlconform.core.adapter import Device
-from mlconform.core.outcome import PART_OF, CaseKey, Finding, Outcome
+from mlconform.core.outcome import PART_OF, CaseKey, Excuse, Finding, Outcome
 from mlconform.core.spec import find_requirement
 
 
@@ -28,9 +28,9 @@ class PlannedCase:
     selected: bool
     settled: Finding | None = None
     """The result, if it is certain without running the case."""
-    known_reason: str | None = None
+    known: Excuse | None = None
     """Why the case is expected to break."""
-    known_parts: Mapping[str, str] = field(default_factory=dict)
+    known_parts: Mapping[str, Excuse] = field(default_factory=dict)
     """The same for single parts of it."""
 
     @property
@@ -39,7 +39,7 @@ class PlannedCase:
 
     def split(self, finding: Finding) -> list[tuple[Self, Finding]]:
         """Each part that did not pass, or is expected not to, counts as a case of its own."""
-        parts = {name: Finding(outcome, message) for name, outcome, message in finding.parts}
+        parts = dict(finding.parts)
         if parts or finding.outcome in (Outcome.PASSED, Outcome.UNSUPPORTED):
             rest = Finding(Outcome.PASSED) if parts else finding
             parts = dict.fromkeys(self.known_parts, rest) | parts
@@ -47,7 +47,7 @@ class PlannedCase:
 
     def _part(self, name: str) -> Self:
         key = self.key._replace(case=f"{self.key.case}{PART_OF}{name}")
-        return replace(self, key=key, known_reason=self.known_parts.get(name, self.known_reason))
+        return replace(self, key=key, known=self.known_parts.get(name, self.known))
 
 
 @dataclass(frozen=True)

@@ -78,21 +78,19 @@ def _cases(
     if not profile.devices:
         return
     for check in checks_of(component):
-        devices: tuple[Device, ...] = profile.devices if check.per_device else ("cpu",)
-        for case in check.cases:
+        needs = {case.name: case.needs for case in check.cases}
+        for key in check.keys(profile.devices):
             settled = _unsupported(check.requirement.needs, profile)
-            settled = settled or _unsupported(case.needs, profile)
-            for device in devices:
-                key = CaseKey(check.requirement.id, case.name, device)
-                reasons = (k.reason for k in settings.known_failures if k.covers(key, profile))
-                parts = {
-                    k.part: k.reason
-                    for k in settings.known_failures
-                    if k.part and k.covers(key._replace(case=case.name + PART_OF + k.part), profile)
-                }
-                yield PlannedCase(
-                    key, check.per_device, is_selected(key), settled, next(reasons, None), parts
-                )
+            settled = settled or _unsupported(needs[key.case], profile)
+            excuses = (k.excuse for k in settings.known_failures if k.covers(key, profile))
+            parts = {
+                k.part: k.excuse
+                for k in settings.known_failures
+                if k.part and k.covers(key._replace(case=key.case + PART_OF + k.part), profile)
+            }
+            yield PlannedCase(
+                key, check.per_device, is_selected(key), settled, next(excuses, None), parts
+            )
 
 
 def _unsupported(needs: Collection[str], profile: Profile) -> Finding | None:

@@ -18,13 +18,26 @@ class Level(StrEnum):
 
 
 @dataclass(frozen=True)
+class Cause:
+    text: str
+    cases: tuple[str, ...] = ()
+    """Those whose failure it explains. With none, it explains any."""
+
+    def explains(self, failed: Collection[str]) -> bool:
+        return any(name in self.cases or not self.cases for name in failed)
+
+    def __str__(self) -> str:
+        return f"[{', '.join(self.cases)}] {self.text}" if self.cases else self.text
+
+
+@dataclass(frozen=True)
 class Requirement:
     id: str
     component: str
     level: Level
     statement: str
     why: str
-    causes: tuple[str, ...]
+    causes: tuple[Cause, ...]
     needs: tuple[str, ...]
     since: int
 
@@ -68,11 +81,23 @@ def _requirement(
             raise UsageError(f"`{key}` is {table[key]!r}. Make it a list of quoted strings.")
         for need in (need for need in lists["needs"] if need not in capabilities):
             raise UsageError(unknown("capability", need, capabilities))
+        lists["causes"] = [_cause(each) for each in lists["causes"]]
     except UsageError as error:
         raise UsageError(f"In [requirements.{name}]: {error}") from None
     fields: dict[str, Any] = {key: tuple(names) for key, names in lists.items()}
     fields["level"] = Level(table["level"])
     return Requirement(name, component, **table | fields)
+
+
+def _cause(value: object) -> Cause:
+    match value:
+        case str(text):
+            return Cause(text)
+        case {"cases": list(cases), "text": str(text), **others} if not others:
+            return Cause(text, tuple(cases))
+    raise UsageError(
+        f'A cause is {value!r}. Make it a quoted string, or {{ cases = ["..."], text = "..." }}.'
+    )
 
 
 def _require_keys(table: Collection[str], required: set[str], optional: set[str]) -> None:

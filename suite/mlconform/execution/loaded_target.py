@@ -74,7 +74,9 @@ class LoadedTarget:
             device=planned.key.device,
             time_limit=self._settings.timeout,
             # A known failure is not worth shrinking.
-            for_all=ForAll(self._settings.thorough, shrink=planned.known_reason is None),
+            for_all=ForAll(
+                self._settings.thorough, shrink=not (planned.known or planned.known_parts)
+            ),
             processes=Launcher.current,
             cache=self._cache,
         )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
 from mlconform.checking import adapter_calls
 from mlconform.core.errors import UsageError
@@ -32,6 +33,12 @@ class Notice(Enum):
     """It is to be replaced after this answer."""
 
 
+class Activity(NamedTuple):
+    """What a runner's check is doing. It may come before an answer too."""
+
+    text: str
+
+
 def lead_session(
     adapters: Adapters, connection: Connection, variables: Mapping[str, str], address: Path
 ) -> None:
@@ -53,6 +60,7 @@ def answer_requests(
     sender = _Sender(connection)
     adapter_calls.on_answer.append(sender.restart_clock)
     adapter_calls.on_retire.append(lambda: sender.send(Notice.RETIRE))
+    adapter_calls.on_activity.append(lambda text: sender.send(Activity(text)))
     last_collection = time.monotonic()
     while True:
         is_due = time.monotonic() > last_collection + _GARBAGE_SECONDS

@@ -17,7 +17,7 @@ from mlconform.execution.loaded_target import LoadedTarget
 from mlconform.execution.loading import AdapterSource
 from mlconform.execution.post_mortem import Lost, next_message
 from mlconform.execution.process import Ended, Forked, Process, Spawned
-from mlconform.execution.runner_tasks import ALIVE_INTERVAL, Notice
+from mlconform.execution.runner_tasks import ALIVE_INTERVAL, Activity, Notice
 from mlconform.execution.startup import Ready
 from mlconform.execution.subprocesses import usual_hash_seed
 
@@ -69,14 +69,16 @@ class Runner:
         """
         self._process.send((method, arguments))
         answer: object = Notice.ALIVE
+        activity = ""
         try:
-            while isinstance(answer, Notice):
+            while isinstance(answer, Notice | Activity):
+                activity = answer.text if isinstance(answer, Activity) else activity
                 self.is_retired |= answer is Notice.RETIRE
                 self.last_heard = time.monotonic()
                 answer = next_message(self._process, self._timeout, slack=ALIVE_INTERVAL)
-        except Lost:
+        except Lost as lost:
             self.is_retired = True
-            raise
+            raise Lost(lost.finding.outcome, lost.finding.message, activity) from None
         if isinstance(answer, UsageError):
             raise answer
         return cast(_Value, answer)

@@ -65,7 +65,7 @@ class Scheduler:
                 )
                 batch.cases.append(case)
                 batch.seconds += check.seconds
-                batch.is_known_to_fail |= case.known_reason is not None
+                batch.is_known_to_fail |= case.known is not None
                 self._futures[case.key] = Future()
             # A failure is often a hang or a stall, which takes longer than any pass.
             self._queued = sorted(

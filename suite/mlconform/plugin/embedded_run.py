@@ -117,7 +117,7 @@ class EmbeddedRun:
         if not (finding := planned.settled):
             finding, output, _ = run.result(planned)
             print(printable(output), end="")
-        if planned.known_reason or planned.known_parts:
+        if planned.known or planned.known_parts:
             self._refuse_mended_entries(run, plan, planned)
         is_due = key in plan.cases and find_requirement(key.requirement).level is Level.MUST
         if finding.outcome is Outcome.NOT_RUN and is_due:

@@ -18,14 +18,14 @@ class Failure(NamedTuple):
 def explain_failure(planned: PlannedCase, finding: Finding, rerun: str, *, strict: bool) -> Failure:
     requirement = find_requirement(planned.key.requirement)
     cases = [
-        CaseResult(part.key.case, each.outcome, each.message, part.known_reason)
+        CaseResult.of(part, each)
         for part, each in planned.split(finding)
         if each.outcome is not Outcome.PASSED and not each.outcome.skipped
     ]
     lines = describe_failure(requirement.id, cases, rerun, name_cases=bool(finding.parts))
     excuse = None
-    if finding.outcome.broke and all(case.known_reason for case in cases):
-        excuse = printable(str(cases[0].known_reason))
+    if finding.outcome.broke and all(case.excuse for case in cases):
+        excuse = printable(str(cases[0].excuse))
     elif finding.outcome.broke and requirement.level is Level.SHOULD and not strict:
         excuse = "a SHOULD, and the run is not strict"
     return Failure("\n".join(lines), excuse)

@@ -104,6 +104,7 @@ def _entry(key: CaseKey, case: CaseResult, cases: _Cases) -> KnownFailure:
         case.known_reason or f"To be explained: {_gist(case)}",
         None if key.case == "default" else key.case,
         None if is_everywhere else key.device,
+        kind=case.known_kind,
     )
 
 

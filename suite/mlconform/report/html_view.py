@@ -7,7 +7,7 @@ from mlconform.core.spec import find_requirement
 from mlconform.report import plot
 from mlconform.report.comparison import Comparison
 from mlconform.report.model import Report
-from mlconform.report.terminal import describe_environment, printable, tally
+from mlconform.report.terminal import describe_environment, likely_causes, printable, tally
 
 
 def as_html(report: Report) -> str:
@@ -16,6 +16,7 @@ def as_html(report: Report) -> str:
         report=report,
         environment=describe_environment(report),
         requirement_of=find_requirement,
+        likely_causes=likely_causes,
         tally=tally,
         plot=plot,
     )

@@ -106,16 +106,7 @@ def _unreported(planned: PlannedCase) -> Finding:
 
 
 def _result(group: Sequence[_Case], rerun: str) -> Result:
-    cases = tuple(
-        CaseResult(
-            case.planned.key.case,
-            case.outcome,
-            case.finding.message,
-            case.planned.known_reason if case.outcome.broke else None,
-            case.finding.trajectory,
-        )
-        for case in group
-    )
+    cases = tuple(CaseResult.of(case.planned, case.finding) for case in group)
     outcome = worst(case.finding for case in group).outcome
     # What is new comes first: a known case must not hide it.
     lead = min((c for c in cases if c.outcome is outcome), key=lambda c: bool(c.known_reason))
@@ -171,7 +162,7 @@ def _problems(cases: Sequence[_Case], strict: bool) -> Iterator[Problem]:
     broken = [
         case
         for case in cases
-        if case.outcome.broke and not case.planned.known_reason and (case.is_must or strict)
+        if case.outcome.broke and not case.planned.known and (case.is_must or strict)
     ]
     for status, label, culprits in (
         (ExitStatus.NO_ANSWER, "Ended in an error", errors),
@@ -199,7 +190,7 @@ def _stale(
         if outcome in (Outcome.PASSED, Outcome.UNSUPPORTED):
             name = f"{entry.requirement} [{entry.case}]" if entry.case else entry.requirement
             now = "passes" if outcome is Outcome.PASSED else "is unsupported"
-            doubt = f", or the target has no {entry.part!r}" if entry.part else ""
+            doubt = f", or the case has no part {entry.part!r}" if entry.part else ""
             yield Problem(
                 ExitStatus.BROKEN,
                 f"The known failure {name} now {now} on {covered[0].planned.key.device}{doubt}. "

@@ -31,8 +31,9 @@ class Block:
 
     @classmethod
     def of(cls, entry: KnownFailure) -> Self:
-        fields = {"case": entry.case, "device": entry.device, "reason": entry.reason}
-        return cls(entry, entry.requirement, tomlkit.dumps({k: v for k, v in fields.items() if v}))
+        fields = {key: getattr(entry, key) for key in ("case", "device", "kind", "reason")}
+        body = tomlkit.dumps({key: str(value) for key, value in fields.items() if value})
+        return cls(entry, entry.requirement, body)
 
     def only_on(self, device: str) -> Self:
         body = tomlkit.dumps({"device": device}) + self.body

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
+from typing import Self
 
 from mlconform.core.adapter import Device
-from mlconform.core.outcome import PART_OF, Outcome, Trajectory
+from mlconform.core.outcome import PART_OF, Excuse, FailureKind, Finding, Outcome, Trajectory
+from mlconform.core.plan import PlannedCase
 from mlconform.core.spec import Level
 
 
@@ -30,6 +32,17 @@ class CaseResult:
     """Set if the case broke and the known-failures file says so."""
     trajectory: Trajectory | None = None
     """Set if a value diverged over the steps."""
+    known_kind: FailureKind | None = None
+
+    @classmethod
+    def of(cls, planned: PlannedCase, finding: Finding) -> Self:
+        reason, kind = planned.known if planned.known and finding.outcome.broke else (None, None)
+        name = planned.key.case
+        return cls(name, finding.outcome, finding.message, reason, finding.trajectory, kind)
+
+    @property
+    def excuse(self) -> Excuse | None:
+        return Excuse(self.known_reason, self.known_kind) if self.known_reason else None
 
     @property
     def is_trouble(self) -> bool:

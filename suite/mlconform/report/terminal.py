@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from mlconform.core.outcome import Outcome
-from mlconform.core.spec import Level, find_requirement
+from mlconform.core.outcome import PART_OF, Outcome
+from mlconform.core.spec import Level, Requirement, find_requirement
 from mlconform.report.model import CaseResult, Conformance, Report, Result, Verdict, need_names
 
 _VERDICT_COLOURS = {
@@ -33,6 +33,11 @@ def is_plain(character: str) -> bool:
     return character.isprintable() or is_space or character in "\u200c\u200d"
 
 
+def likely_causes(requirement: Requirement, cases: Sequence[CaseResult]) -> list[str]:
+    wrong = {case.name.partition(PART_OF)[0] for case in cases if case.is_wrong_result}
+    return [cause.text for cause in requirement.causes if cause.explains(wrong)]
+
+
 def describe_failure(
     requirement_id: str, cases: Sequence[CaseResult], rerun: str, *, name_cases: bool
 ) -> list[str]:
@@ -46,8 +51,7 @@ def describe_failure(
         f"[{', '.join(names)}] {message}" if name_cases else message
         for message, names in names_by_message.items()
     ]
-    if any(case.is_wrong_result for case in cases):
-        body += [f"Likely cause: {cause}" for cause in requirement.causes]
+    body += [f"Likely cause: {cause}" for cause in likely_causes(requirement, cases)]
     body.append(f"Rerun: {rerun}")
     heading = f"{requirement.id} {requirement.level}  {requirement.statement}"
     return [heading, *(textwrap.indent(printable(text), "  ") for text in body)]
@@ -71,7 +75,7 @@ def describe_result(result: Result) -> list[str]:
     lines = describe_failure(
         result.requirement, cases, result.rerun, name_cases=need_names(result.cases)
     )
-    reasons = dict.fromkeys(case.known_reason for case in cases if case.known_reason)
+    reasons = dict.fromkeys(case.excuse for case in cases if case.excuse)
     return [*lines, *(printable(f"  Known failure: {reason}") for reason in reasons)]
 
 
@@ -126,7 +130,7 @@ def _failure(result: Result, details: bool) -> Iterator[Line]:
 def _known(results: Sequence[Result]) -> Iterator[Line]:
     lines = []
     for result in results:
-        for reason in dict.fromkeys(c.known_reason for c in result.cases if c.known_reason):
+        for reason in dict.fromkeys(c.excuse for c in result.cases if c.excuse):
             lines.append(Line(f"  {result.requirement} {result.level} ({result.device}): {reason}"))
     if lines:
         yield from (Line("Known failures:"), *lines, Line())
