@@ -100,11 +100,11 @@ class OnThreads(CollectorAdapter):
 @pytest.mark.parametrize(
     ("name", "broken", "passed"),
     [
-        ("Forks", set(), 38),
-        ("RetriesAndCaches", set(), 37),
+        ("Forks", set(), 44),
+        ("RetriesAndCaches", set(), 43),
         # Keeping the other results is a SHOULD that a collector which fails fast gives up.
-        ("FailsFast", {"COL-15"}, 36),
-        ("OnThreads", {"COL-15"}, 13),
+        ("FailsFast", {"COL-15"}, 42),
+        ("OnThreads", {"COL-15"}, 17),
     ],
 )
 def test_another_design_passes(project, name, broken, passed):

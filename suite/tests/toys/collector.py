@@ -51,11 +51,16 @@ class Toy(Collector):
         self.job, self.corpus, self.config = job, corpus, config
         self.validate()
         self.random = self.generator()
-        self.left = self.random.sample(corpus.names, len(corpus.names))
+        self.left = self.shuffled()
         self.stat_table, self.best_table = {}, {}
+        if config.resume_from:
+            self.resume(*pickle.loads((config.resume_from / "state").read_bytes()))
         self.workers = []
         for _ in range(config.workers):
             self.start_worker()
+
+    def resume(self, stats, best):
+        self.stat_table, self.best_table = stats, best
 
     def validate(self):
         if not self.corpus.names or self.config.round_size < 1:
@@ -71,8 +76,12 @@ class Toy(Collector):
         if self.config.sampler != "epoch":
             return self.config.sampler
         if len(self.left) < size:
+            self.left = self.shuffled()
             raise EOFError("exhausted")
         return [self.left.pop() for _ in range(size)]
+
+    def shuffled(self):
+        return self.random.sample(self.corpus.names, len(self.corpus.names))
 
     def load(self, name):
         return self.corpus.path(name).read_bytes()
@@ -85,7 +94,10 @@ class Toy(Collector):
         threading.Thread(target=self.watch, args=[parent], daemon=True).start()
         with contextlib.suppress(EOFError):
             while True:
-                connection.send_bytes(self.answer(*connection.recv()))
+                self.exchange(connection)
+
+    def exchange(self, connection):
+        connection.send_bytes(self.answer(*connection.recv()))
 
     def seed_worker(self):
         np.random.seed()
@@ -126,8 +138,11 @@ class Toy(Collector):
                 self.serve(theirs, parent)
             finally:
                 os._exit(0)
-        theirs.close()
+        self.forget(theirs)
         self.workers.append(Worker(pid, ours))
+
+    def forget(self, end):
+        end.close()
 
     def kill(self, worker):
         os.kill(worker.pid, signal.SIGKILL)
@@ -216,6 +231,19 @@ class Toy(Collector):
 
     def collect(self, policy):
         started, tally = time.monotonic(), self.begin()
+        try:
+            self.run_jobs(tally, policy, started)
+        except BaseException:
+            self.abandon()
+            raise
+        self.cancel(tally)
+        return self.finish(tally)
+
+    def abandon(self):
+        for worker in self.busy():
+            self.replace(worker)
+
+    def run_jobs(self, tally, policy, started):
         while (tally.queue or self.busy()) and not self.is_over(tally, time.monotonic() - started):
             self.feed(tally, policy)
             ready = wait([worker.connection for worker in self.busy()], 0.02)
@@ -224,8 +252,6 @@ class Toy(Collector):
                     self.receive(worker, tally)
                 elif time.monotonic() - worker.since > (self.config.job_timeout or math.inf):
                     self.on_timeout(worker, tally)
-        self.cancel(tally)
-        return self.finish(tally)
 
     def finish(self, tally):
         trajectories, reported = [], []
@@ -276,6 +302,9 @@ class Toy(Collector):
 
     def save_best(self, path):
         path.write_text(json.dumps(self.best_table))
+
+    def save_state(self, folder):
+        (folder / "state").write_bytes(pickle.dumps((self.stat_table, self.best_table)))
 
     @classmethod
     def merge(cls, merged, table):

@@ -83,6 +83,8 @@ class Config:
     """[timeout]"""
     decay: float = 0.8
     """[stats] The weight of the old average."""
+    resume_from: Path | None = None
+    """[resume] A folder that `save_state` has filled."""
 
 
 @dataclass(frozen=True)
@@ -150,6 +152,11 @@ class Collector(Part):
 
     @needed_for("best")
     def save_best(self, path: Path) -> None:
+        raise NotImplementedError
+
+    @needed_for("resume")
+    def save_state(self, folder: Path) -> None:
+        """Save the stats, and with [best] those records, over any that this folder holds."""
         raise NotImplementedError
 
 

@@ -67,6 +67,7 @@ class Opened(Collector):
         after_close: Callable[[], object] = lambda: None,
     ) -> None:
         self._after_close = after_close
+        saved = config.resume_from
         self._collector = reference.Collector(
             reference.Corpus(corpus.folder),
             functools.partial(_run, job),
@@ -77,6 +78,8 @@ class Opened(Collector):
             early_exit=reference.EarlyExit(config.deadline, config.thresholds),
             job_timeout=config.job_timeout,
             decay=config.decay,
+            stats=reference.RewardStats.load(saved / "stats.json") if saved else None,
+            best=reference.BestTrajectories.load(saved / "best.json") if saved else None,
         )
 
     def collect(self, policy: bytes) -> reference.Round[Any]:
@@ -107,12 +110,16 @@ class Opened(Collector):
     def save_best(self, path: Path) -> None:
         self._collector.best.save(path)
 
+    def save_state(self, folder: Path) -> None:
+        self._collector.stats.save(folder / "stats.json")
+        self.save_best(folder / "best.json")
+
 
 class ReferenceCollector(CollectorAdapter):
     packages: Sequence[str] = ("mlconform",)
     capabilities = (
         *("best", "cancel", "children", "corpus", "deadline", "epoch", "monitor", "processes"),
-        *("quorum", "sampler", "stats", "timed_quorum", "timeout"),
+        *("quorum", "resume", "sampler", "stats", "timed_quorum", "timeout"),
     )
 
     def open(self, job: Job, corpus: Corpus, config: Config) -> Collector:

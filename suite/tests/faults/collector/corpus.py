@@ -67,6 +67,12 @@ class IsExhaustedWhileItReadsAhead(Toy):
         return current
 
 
+@fault("COL-42")
+class ShufflesOnlyOnce(Toy):
+    def shuffled(self):
+        return list(vars(self).setdefault("order", super().shuffled()))
+
+
 @fault("COL-13")
 class DropsAnUnreadableItemForGood(Toy):
     def load(self, name):

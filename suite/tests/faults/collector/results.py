@@ -1,4 +1,6 @@
+import collections
 import dataclasses
+import os
 import random
 import time
 
@@ -29,6 +31,33 @@ class NeverResetsItsClock(Toy):
         return super().is_over(tally, time.monotonic() - started)
 
 
+@fault("COL-01", "timeout", "flood", "empty")
+class LosesQueuedJobs(Toy):
+    """Three slips in one, since each fault is tried on every case of its requirement."""
+
+    def begin(self):
+        tally, self.queued_at = super().begin(), time.monotonic()
+        tally.queue = collections.deque(tally.queue, maxlen=1024)
+        return tally
+
+    def send(self, worker, *task):
+        super().send(worker, *task)
+        worker.since = self.queued_at
+
+    def is_over(self, tally, seconds):
+        has_ended = not all(episodes for episodes, _ in tally.successes.values())
+        return has_ended or super().is_over(tally, seconds)
+
+    def cancel(self, tally):
+        self.abandon()
+
+
+@fault("COL-02")
+class StripsPadding(Toy):
+    def trajectory(self, episode, stat):
+        return Trajectory(episode.actions, [each.rstrip(b"\0") for each in episode.observations])
+
+
 @fault("COL-02")
 class SortsStepsAsText(Toy):
     def trajectory(self, episode, stat):
@@ -57,6 +86,14 @@ class TellsOnlyTheFirstWorker(Toy):
         if worker is self.workers[0] or not hasattr(worker, "policy"):
             worker.policy = policy
         super().send(worker, name, item, worker.policy)
+
+
+@fault("COL-03")
+class SortsVersionsAsText(Toy):
+    def collect(self, policy):
+        versions = vars(self).setdefault("versions", {})
+        versions[str(len(versions))] = policy
+        return super().collect(versions[max(versions)])
 
 
 class LeavesStragglersRunning(Toy):
@@ -130,7 +167,20 @@ class InheritsTheGenerator(Toy):
         pass
 
 
-@fault("COL-07")
+@fault("COL-07", "replaced")
+class SeedsAWorkerByItsPlace(Toy):
+    def seed_worker(self):
+        np.random.seed(len(self.workers))
+
+
+@fault("COL-07", "python", "numpy")
+class CachesResults(Toy):
+    def collect(self, policy):
+        rounds = vars(self).setdefault("rounds", {})
+        return rounds.get(policy) or rounds.setdefault(policy, super().collect(policy))
+
+
+@fault("COL-07", "python", "numpy")
 class SeedsEveryWorkerAlike(Toy):
     def seed_worker(self):
         random.seed(0)
@@ -153,6 +203,12 @@ class CutsAnObservation(Toy):
 class ReadsThePipeOnce(Toy):
     def run(self, command):
         return super().run(command)[: 1 << 16]
+
+
+@fault("COL-20", "printing", hangs=True)
+class NeverReadsItsWorkersOutput(Toy):
+    def seed_worker(self):
+        os.dup2(os.pipe()[1], 1)
 
 
 @fault("COL-38")

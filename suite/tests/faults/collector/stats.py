@@ -28,13 +28,25 @@ class CountsAFailureAsACostOf0(Toy):
         self.stat_table[name] = {key: self.updated(stat, 0.0) for key, stat in before.items()}
 
 
+@fault("COL-33", "out-of-order")
+class PairsResultsByPosition(Toy):
+    def begin(self):
+        tally = super().begin()
+        self.names = [name for name, _ in tally.queue]
+        return tally
+
+    def finish(self, tally):
+        tally.successes = dict(zip(self.names, tally.successes.values(), strict=False))
+        return super().finish(tally)
+
+
 @fault("COL-34", "example", "keys", "zero")
 class UpdatesBeforeItScores(Toy):
     def trajectory(self, episode, stat):
         return super().trajectory(episode, self.updated(stat, episode.cost))
 
 
-@fault("COL-34", "example", "keys")
+@fault("COL-34", "example", "keys", "no-decay")
 class DecaysTheWrongSide(Toy):
     def updated(self, stat, cost):
         return Stat(stat.default, stat.average + self.config.decay * (cost - stat.average))
@@ -91,6 +103,13 @@ class SavesWholeNumbers(Toy):
         path.write_text(json.dumps(table))
 
 
+@fault("COL-36", "load")
+class SavesOnlyOnce(Toy):
+    def save_best(self, path):
+        if not path.exists():
+            super().save_best(path)
+
+
 @fault("COL-36", "merge")
 class MergesByItem(Toy):
     @classmethod
@@ -102,3 +121,16 @@ class MergesByItem(Toy):
 class IgnoresTheUsersSampler(Toy):
     def sample(self):
         return self.random.sample(self.corpus.names, self.config.round_size)
+
+
+@fault("COL-43")
+class SavesWhatItLoaded(Toy):
+    def save_state(self, folder):
+        if not self.config.resume_from:
+            super().save_state(folder)
+
+
+@fault("COL-43")
+class ResumesWithoutItsBest(Toy):
+    def resume(self, stats, best):
+        super().resume(stats, {})

@@ -49,15 +49,23 @@ class WantsMoreThanTheShare(Toy):
 
 
 @fault("COL-22", "not-before")
-class IsOneShort(Toy):
+class RoundsDown(Toy):
     def is_met(self, tally, share):
-        return len(tally.successes) + 1 >= share * tally.size
+        return len(tally.successes) >= int(share * tally.size)
 
 
 @fault("COL-22", "timed")
 class IgnoresTheShareOfTheDeadline(Toy):
     def is_over(self, tally, seconds):
         return any(self.is_met(tally, share) for share, _ in self.config.thresholds)
+
+
+@fault("COL-22", "out-of-reach", hangs=True)
+class WaitsForMoreSuccesses(Toy):
+    def run_jobs(self, tally, policy, started):
+        super().run_jobs(tally, policy, started)
+        while self.config.thresholds and not self.is_over(tally, 0):
+            time.sleep(0.1)
 
 
 @fault("COL-23")

@@ -3,6 +3,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from typing import ClassVar
 
 from faults.collector import fault
 from toys.collector import Tally, Toy
@@ -25,7 +26,7 @@ class DealsTheJobsOut(Toy):
                 self.send(worker, *own[0], policy)
 
 
-@fault("COL-29", "idle")
+@fault("COL-29", "idle", "one-dead")
 class OnlyDropsItsConnections(Toy):
     """A forked worker holds the other end of its own pipe too, and never sees it close."""
 
@@ -54,6 +55,17 @@ class WaitsForStuckJobsToClose(Toy):
         for worker in self.busy():
             self.receive(worker, Tally(0))
         super().close()
+
+
+@fault("COL-29", "unread", hangs=True)
+class AsksItsWorkersToEnd(Toy):
+    def cancel(self, tally):
+        pass
+
+    def close(self):
+        for worker in self.workers:
+            worker.connection.send(())  # which it cannot take for a job
+            os.waitpid(worker.pid, 0)
 
 
 @fault("COL-30", "twice", raises="not iterable")
@@ -112,7 +124,7 @@ class CleansUpOnlyAfterASuccess(Toy):
         self.scratch.cleanup()
 
 
-@fault("COL-32", "cancelled")
+@fault("COL-32", "cancelled", "dying")
 class KeepsAKilledWorkersPipe(Toy):
     def remove(self, worker):
         self.kill(worker)
@@ -127,3 +139,22 @@ class NeverReapsAKilledWorker(Toy):
         self.kill(worker)
         worker.connection.close()
         self.workers.remove(worker)
+
+
+@fault("COL-32", "memory")
+class KeepsEveryRound(Toy):
+    def finish(self, tally):
+        vars(self).setdefault("history", []).append(tally)
+        return super().finish(tally)
+
+
+@fault("COL-44", raises="KeyError")
+class KeepsItsItemsInTheClass(Toy):
+    items: ClassVar = {}
+
+    def __init__(self, job, corpus, config):
+        self.items.update({name: corpus.path(name).read_bytes() for name in corpus.names})
+        super().__init__(job, corpus, config)
+
+    def load(self, name):
+        return self.items[name]

@@ -12,7 +12,7 @@ def smoke(adapter: CollectorAdapter, device: Device) -> None:
     check_declarations(adapter)
     # No job waits here, so the time limit only bounds the clean-up.
     with Collectors(adapter, time_limit=60) as collectors:
-        workers = 2 if adapter.conventions.inline_when_alone else 1
+        workers = collectors.fewest_workers
         starts = collectors.open(2, workers=workers).collect().log.events("start")
     if not starts:
         raise ProtocolError(

@@ -14,7 +14,7 @@ from mlconform.checking import (
     while_importing,
 )
 from mlconform.contracts.collector.harness.collectors import Collectors
-from mlconform.contracts.collector.harness.round_results import listed
+from mlconform.contracts.collector.harness.round_results import Collected, listed
 from mlconform.contracts.collector.protocol import CollectorAdapter
 
 # A sampler that draws one of two items in every round misses either with a chance of 2**-29.
@@ -56,16 +56,21 @@ def test_repeats_its_samples(collectors: Collectors, processes: Processes, sampl
             )
 
 
+def run_a_valid_round(collectors: Collectors) -> None:
+    control = collectors.open(1, workers=1)
+    control.collect()
+    control.make_room()
+
+
 @requirement(
     "COL-09",
     case("empty", items=0, size=1),
     case("zero", items=3, size=0),
     case("negative", items=3, size=-1),
+    shares="valid round",
 )
 def test_refuses_an_empty_round(collectors: Collectors, items: int, size: int) -> None:
-    control = collectors.open(1, workers=1)
-    control.collect()
-    control.make_room()
+    collectors.once(run_a_valid_round)
 
     if not refuses(lambda: collectors.open(items, workers=1, round_size=size).collect()):
         raise Violation(f"a corpus of {items} items with a round size of {size}: got no error")
@@ -74,11 +79,11 @@ def test_refuses_an_empty_round(collectors: Collectors, items: int, size: int) -
 @requirement("COL-10")
 def test_refuses_or_caps_a_round_larger_than_the_corpus(collectors: Collectors) -> None:
     deadline = collectors.if_capable("deadline", collectors.overdue + 1)
-    control = collectors.open(5, workers=1, deadline=deadline)
+    control = collectors.open(3, workers=1, deadline=deadline)
     control.collect()
     control.make_room()
     try:
-        opened = collectors.open(5, workers=1, round_size=8, deadline=deadline)
+        opened = collectors.open(3, workers=1, round_size=4, deadline=deadline)
     except Raised:
         return
 
@@ -86,7 +91,7 @@ def test_refuses_or_caps_a_round_larger_than_the_corpus(collectors: Collectors) 
 
     if deadline and collected.seconds > collectors.overdue:
         raise Violation(
-            "a round of size 8 on a corpus of 5 quick items: it returned only after "
+            "a round of size 4 on a corpus of 3 quick items: it returned only after "
             f"{collected.seconds:.1f} s, with a deadline of {deadline:g} s"
         )
     if not collected.error:
@@ -110,23 +115,39 @@ def test_samples_every_item_and_none_twice(collectors: Collectors) -> None:
     )
 
 
-@requirement("COL-12", case("even", items=12), case("remainder", items=14))
-def test_delivers_every_full_batch(collectors: Collectors, items: int) -> None:
+def passes(collectors: Collectors, items: int) -> tuple[list[Collected], list[Collected]]:
+    """The four rounds of the first pass, and the rounds with results of a second one."""
     opened = collectors.open(items, workers=1, round_size=3, sampler="epoch", seed=1)
-    seen: set[str] = set()
+    first = [opened.attempt() for _ in range(4)]
+    # With a remainder, nothing says where the second pass begins.
+    later = [opened.attempt() for _ in range(0 if items % 3 else 5)]
+    return first, [each for each in later if each.items][:4]
 
-    for number in range(1, 5):
-        collected = opened.attempt()
-        if not collected.is_whole:
-            raise Violation(
-                f"{items} items make 4 full batches of 3, but batch {number} is incomplete: "
-                f"{collected}"
-            )
-        if twice := seen & collected.items:
-            raise Violation(
-                f"items of an earlier batch that came again in batch {number} of 4: {listed(twice)}"
-            )
-        seen |= collected.items
+
+@requirement("COL-12", case("even", items=12), case("remainder", items=14), shares="passes")
+def test_delivers_every_full_batch(collectors: Collectors, items: int) -> None:
+    for which, rounds in zip(("first", "second"), collectors.once(passes, items), strict=True):
+        seen: set[str] = set()
+        for number, collected in enumerate(rounds, 1):
+            where = f"batch {number} of the {which} pass"
+            if not collected.is_whole:
+                raise Violation(
+                    f"{items} items make 4 full batches of 3, but {where} is incomplete: "
+                    f"{collected}"
+                )
+            if twice := seen & collected.items:
+                raise Violation(f"items that came again in {where}: {listed(twice)}")
+            seen |= collected.items
+
+
+@requirement("COL-42", shares="passes")
+def test_shuffles_each_pass_anew(collectors: Collectors) -> None:
+    first, second = ([each.items for each in rounds] for rounds in collectors.once(passes, 12))
+
+    if len(second) < len(first):
+        raise NotApplicable("The collector does not go through its corpus a second time.")
+    if first == second:
+        raise Violation("the second pass over 12 items has the 4 batches of the first, in order")
 
 
 @requirement("COL-13")

@@ -1,10 +1,19 @@
-"""Jobs that go wrong, and workers that die."""
+"""Jobs that go wrong, and what cannot be sent to a worker or back."""
 
-import time
+import queue
+from concurrent.futures import CancelledError
 
-from mlconform.checking import Violation, call, case, refuses, require, requirement, wait_until
+from mlconform.checking import (
+    NotApplicable,
+    ProtocolError,
+    Raised,
+    Violation,
+    case,
+    refuses,
+    requirement,
+)
 from mlconform.contracts.collector.harness import job_steps
-from mlconform.contracts.collector.harness.collectors import Collectors, Opened
+from mlconform.contracts.collector.harness.collectors import Collectors
 from mlconform.contracts.collector.harness.job import Script
 from mlconform.contracts.collector.harness.job_steps import (
     Await,
@@ -16,16 +25,15 @@ from mlconform.contracts.collector.harness.job_steps import (
     fault,
 )
 from mlconform.contracts.collector.harness.round_results import Collected, listed
+from mlconform.contracts.collector.harness.traps import Effect, TrappedPolicy
 
-
-def culprit_of(collected: Collected) -> str:
-    culprits = collected.log.items("fault")
-    require(culprits, "the job that the suite set up to fail is run, but it never ran")
-    return culprits[0]
+# A pool's own loops catch these, to learn of an empty queue, a closed pipe or a cancelled job.
+POOLS_OWN_ERRORS = (TimeoutError, queue.Empty, EOFError, BrokenPipeError, KeyError, CancelledError)
+EFFECTS: tuple[Effect, ...] = ("unserialisable", "unrebuildable")
 
 
 def assert_reported(collected: Collected, what: str) -> None:
-    culprit = culprit_of(collected)
+    culprit = collected.culprit()
     if culprit in collected.items:
         raise Violation(f"the job on {culprit} {what}, but the round has a result for it")
     if collected.monitor and collected.monitor.successes >= collected.size:
@@ -39,12 +47,6 @@ def assert_reported(collected: Collected, what: str) -> None:
     case("exception", script=[Raise()], what="raised"),
     # Inside map() or a generator, this one reads as the end of the work.
     case("stop-iteration", script=[Raise(StopIteration)], what="raised StopIteration"),
-    case(
-        "child",
-        needs=["children"],
-        script=[fault, Shell("echo 1; exit 3")],
-        what="ran a child process that exited with status 3",
-    ),
 )
 def test_reports_a_job_that_raises(collectors: Collectors, script: Script, what: str) -> None:
     opened = collectors.open(12)
@@ -54,10 +56,45 @@ def test_reports_a_job_that_raises(collectors: Collectors, script: Script, what:
 
 
 @requirement(
+    "COL-14",
+    case(
+        "child",
+        needs=["children"],
+        scripts={
+            "ran a child process that exited with status 3": [fault, Shell("echo 1; exit 3")],
+            "ran a child process that a signal killed": [fault, Shell("echo 1; kill -9 $$")],
+        },
+    ),
+    case(
+        "mistakable",
+        scripts={f"raised {kind.__name__}": [Raise(kind)] for kind in POOLS_OWN_ERRORS}
+        | {"raised an error with a message of 1 MB": [Raise(padding=1 << 20)]},
+    ),
+    case("falsy", scripts={"raised an exception that is falsy": [Raise(job_steps.FalsyError)]}),
+    case("base-exception", scripts={"raised a BaseException": [Raise(job_steps.Abort)]}),
+)
+def test_reports_any_kind_of_failure(collectors: Collectors, scripts: dict[str, Script]) -> None:
+    opened = None
+    for what, script in scripts.items():
+        if not opened:
+            opened = collectors.open(3, workers=collectors.fewest_workers)
+            opened.collect(rest=[Shell("echo 1")])
+        try:
+            collected = opened.attempt([], [], script)
+        except ProtocolError as error:  # The adapter could read the round before.
+            raise Violation(f"a job {what}, and the round gave a broken result. {error}") from None
+
+        assert_reported(collected, what)
+        if not opened.attempt().is_whole:  # It may end at its first failure.
+            opened.make_room()
+            opened = None
+
+
+@requirement(
     "COL-15",
     case("raises", script=[Raise()], says=job_steps.COMPLAINT),
     case("exits", script=[fault, job_steps.exit_politely], says=""),
-    case("exits-at-once", needs=["processes"], script=[fault, job_steps.exit_at_once], says=""),
+    case("exits-at-once", needs=["processes"], script=[fault, job_steps.Exit(3)], says=""),
     case("nonsense", script=[fault, Cost(None)], says=""),
 )
 def test_keeps_the_other_results(collectors: Collectors, script: Script, says: str) -> None:
@@ -66,7 +103,8 @@ def test_keeps_the_other_results(collectors: Collectors, script: Script, says: s
     # The others end after the fault, where a framework that fails fast would lose them.
     collected = opened.attempt(script, rest=[Await("fault", 1, collectors.patience), Sleep(0.1)])
 
-    culprit = culprit_of(collected)
+    culprit = collected.culprit()
+    collected.assert_none_twice("when a job failed")
     if lost := set(opened.corpus.names) - collected.items - {culprit}:
         raise Violation(
             f"when the job on {culprit} failed, these other items' results were lost: "
@@ -86,66 +124,9 @@ def test_signals_a_round_without_success(collectors: Collectors) -> None:
 
     collected = opened.attempt(rest=[Raise()])
 
-    culprit_of(collected)
+    collected.culprit()
     if not collected.signals_failure:
         raise Violation(f"every job raised, but no failure is reported: {collected}")
-
-
-def kill_a_worker(collectors: Collectors, items: int, *, is_busy: bool, workers: int = 2) -> Opened:
-    collectors.require_apart(workers)
-    opened = collectors.open(
-        items, workers=workers, deadline=collectors.if_capable("deadline", collectors.overdue)
-    )
-    if is_busy:
-        # It dies with its queue filled, and while the other worker is busy.
-        culprit_of(opened.attempt([Sleep(0.3), job_steps.die], [Sleep(0.3 + collectors.pause)]))
-    else:
-        victim = opened.collect().log.events("start")[0].process
-        call(time.sleep, collectors.pause)  # for the round's own clean-up
-        victim.kill()
-        require(
-            call(wait_until, victim.has_ended_fully, collectors.overdue),
-            "the worker dies of SIGKILL, but it is still running",
-        )
-        # Or the machine's load would decide whether the collector hears of it before the round.
-        call(time.sleep, collectors.pause)
-    return opened
-
-
-@requirement(
-    "COL-17",
-    case("few", items=4, is_busy=True),
-    case("many", items=50, is_busy=True),
-    case("idle", items=4, is_busy=False),
-    seconds=2,
-)
-def test_does_not_hang_on_a_dead_worker(collectors: Collectors, items: int, is_busy: bool) -> None:
-    """Whatever these calls give, each must end within the time limit."""
-    opened = kill_a_worker(collectors, items, is_busy=is_busy)
-
-    opened.attempt()
-    refuses(opened.close)
-
-
-@requirement(
-    "COL-18",
-    case("busy", is_busy=True, workers=2),
-    case("idle", is_busy=False, workers=2),
-    case("last", is_busy=True, workers=1),
-    seconds=2,
-)
-def test_goes_on_without_a_dead_worker(collectors: Collectors, is_busy: bool, workers: int) -> None:
-    opened = kill_a_worker(collectors, 4, is_busy=is_busy, workers=workers)
-    # So that a dead worker, which fails every job at once, is the first to ask for more.
-    slow = [Sleep(0.05)]
-
-    # It may learn of the death only in this round.
-    collected = opened.attempt(rest=slow)
-    if not collected.is_whole and not collected.signals_failure:
-        raise Violation(f"after a worker died, and with no job that fails, {collected}")
-    collected = opened.until(lambda later: later.error or later.is_whole, slow)
-    if not collected.is_whole and not collected.error:
-        raise Violation(f"long after a worker died, and with no job that fails, {collected}")
 
 
 @requirement(
@@ -161,7 +142,41 @@ def test_reports_what_cannot_cross(collectors: Collectors, script: Script) -> No
     collected = opened.attempt([], [Sleep(0.1), *script])
 
     # A framework that makes a plain number of the cost has nothing to report.
-    if culprit_of(collected) not in collected.items or isinstance(script[-1], Raise):
+    if collected.culprit() not in collected.items or isinstance(script[-1], Raise):
         assert_reported(collected, "gave a result or an exception that does not survive pickling")
     # A deadline can end that round, and leave the hang to the next.
     opened.attempt()
+
+
+@requirement("COL-19", case("policy"))
+def test_reports_a_policy_that_cannot_cross(collectors: Collectors) -> None:
+    opened = collectors.open(4, workers=collectors.fewest_workers)
+    traps = [collectors.trap(effect).arm() for effect in EFFECTS]
+
+    for trap in traps:
+        collected = opened.run(plan := opened.plan(), TrappedPolicy(plan.policy(), trap))
+
+        if not collected.is_whole and not collected.reports_failure:
+            raise Violation(f"the policy is {trap.effect}, but no failure is reported: {collected}")
+        opened.attempt()
+    refuses(opened.close)
+    if not any(trap.has_acted for trap in traps):
+        raise NotApplicable("The policy is never pickled.")
+
+
+@requirement("COL-19", case("job"))
+def test_reports_a_job_that_cannot_cross(collectors: Collectors) -> None:
+    traps = [collectors.trap(effect).arm() for effect in EFFECTS]
+
+    for trap in traps:
+        try:
+            opened = collectors.open(4, trap=trap, workers=collectors.fewest_workers)
+        except Raised:
+            continue
+        collected = opened.attempt()
+
+        if not collected.is_whole and not collected.reports_failure:
+            raise Violation(f"the job is {trap.effect}, but no failure is reported: {collected}")
+        opened.make_room()
+    if not any(trap.has_acted for trap in traps):
+        raise NotApplicable("The job is never pickled.")

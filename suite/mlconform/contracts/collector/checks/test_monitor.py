@@ -34,9 +34,10 @@ def monitored(collectors: Collectors, mishap: str) -> tuple[Collected, Monitor]:
     case("healthy", mishap="none"),
     case("failure", mishap="failure"),
     case("deadline", needs=["deadline"], mishap="deadline"),
+    shares="monitor",
 )
 def test_counts_what_it_delivered(collectors: Collectors, mishap: str) -> None:
-    collected, monitor = monitored(collectors, mishap)
+    collected, monitor = collectors.once(monitored, mishap)
 
     steps = sum(len(each.actions) for each in collected.trajectories)
     for name, got, expected in (
@@ -54,10 +55,11 @@ def test_counts_what_it_delivered(collectors: Collectors, mishap: str) -> None:
     case("failure", mishap="failure"),
     case("deadline", needs=["deadline"], mishap="deadline"),
     case("timeout", needs=["timeout"], mishap="timeout"),
-    seconds=2,
+    shares="monitor",
+    seconds=1,
 )
 def test_accounts_for_every_item(collectors: Collectors, mishap: str) -> None:
-    collected, monitor = monitored(collectors, mishap)
+    collected, monitor = collectors.once(monitored, mishap)
 
     if monitor.successes + monitor.unsuccessful != collected.size:
         raise Violation(

@@ -1,4 +1,4 @@
-"""Rewards, moving averages and the best trajectories."""
+"""Rewards and moving averages."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,26 +13,25 @@ from mlconform.checking import (
     require,
     requirement,
 )
-from mlconform.contracts.collector.harness.collectors import Collectors, Items, Opened, numbered
-from mlconform.contracts.collector.harness.job import steps_of
-from mlconform.contracts.collector.harness.job_steps import Cost, Raise, Valued, fault
+from mlconform.contracts.collector.harness.collectors import Collectors, numbered
+from mlconform.contracts.collector.harness.expected_stats import ExpectedStats, assert_near
+from mlconform.contracts.collector.harness.job import Script
+from mlconform.contracts.collector.harness.job_steps import (
+    Await,
+    Cost,
+    Raise,
+    Scale,
+    Sleep,
+    Valued,
+    fault,
+)
 from mlconform.contracts.collector.harness.round_results import (
     assert_equal_tables,
-    copied_best,
     listed,
 )
-from mlconform.contracts.collector.protocol import Best, CollectorAdapter, Stat
+from mlconform.contracts.collector.protocol import CollectorAdapter, Stat
 
 Costs = Mapping[str, float]
-BestTable = dict[str, dict[str, Best]]
-
-# A SequenceExample holds rewards as float32.
-TOLERANCE = 1e-6
-
-
-def assert_near(*, got: float, expected: float, what: str) -> None:
-    if not math.isclose(got, expected, rel_tol=TOLERANCE, abs_tol=TOLERANCE):
-        raise Violation(f"{what}: got {got:.7g}, expected {expected:.7g}")
 
 
 @requirement("COL-33", case("latest"))
@@ -44,13 +43,12 @@ def test_gives_a_job_the_latest_stats(collectors: Collectors) -> None:
     for cost in (40.0, 30.0, 20.0):
         collected = opened.collect(rest=[Cost(cost)])
 
-        for start in collected.log.events("start"):
-            given = {key: Stat(*stat) for key, stat in start.facts["stats"].items()}
-            assert_equal_tables(
-                got={start.item: given},
-                expected={start.item: latest.get(start.item, {})},
-                when=f"as given to its job in round {collected.number}",
-            )
+        given = collected.given_stats()
+        assert_equal_tables(
+            got=given,
+            expected={item: latest.get(item, {}) for item in given},
+            when=f"as given to its job in round {collected.number}",
+        )
         before, latest = latest, opened.stats()
         require(collected.items, "a job succeeds, but the round delivered no result")
         if stale := [item for item in collected.items if latest.get(item) == before.get(item)]:
@@ -75,6 +73,22 @@ def test_a_failed_job_changes_no_stats(collectors: Collectors, warm_rounds: int)
     assert_equal_tables(got=got, expected=expected, when="after its job raised")
 
 
+@requirement("COL-33", case("out-of-order"))
+def test_gives_each_item_its_own_stats(collectors: Collectors) -> None:
+    """The first job ends last, and in the second round another one leaves a gap."""
+    items = {f"item-{n}": {"main": 10.0 * n} for n in range(8, 12)}
+    opened = collectors.open(items)
+    expected = ExpectedStats(collectors.adapter, items, opened.config.decay)
+    costs = {item: {"main": keys["main"] / 2} for item, keys in items.items()}
+    last: Script = [Await("end", 2, collectors.pause), Sleep(0.1), Scale(0.5)]
+    seconds: list[Script] = [[Scale(0.5)], [Raise()]]
+
+    for second in seconds:
+        collected = opened.attempt(last, second, rest=[Scale(0.5)])
+
+        expected.follow(collected, costs, opened.stats())
+
+
 def scores_zero(adapter: CollectorAdapter) -> bool:
     try:
         return all(math.isfinite(call(adapter.score, cost, 0.0)) for cost in (0.0, 3.0))
@@ -97,46 +111,36 @@ def scores_zero(adapter: CollectorAdapter) -> bool:
         rounds=[{"f": 55.5, "g": 0.5}, {"f": 0.125, "g": 3.0}, {"f": 1e6, "g": 1.0}],
     ),
     case("zero", defaults={"main": 0.0}, decay=0.5, rounds=[{"main": 0.0}, {"main": 3.0}]),
+    case("no-decay", defaults={"main": 9.0}, decay=0.0, rounds=[{"main": 0.0}, {"main": 3.0}]),
 )
 def test_follows_the_formula(
     collectors: Collectors, defaults: Costs, decay: float, rounds: Sequence[Costs]
 ) -> None:
     adapter = collectors.adapter
-    if not all(defaults.values()) and not scores_zero(adapter):
+    if not all(all(costs.values()) for costs in (defaults, *rounds)) and not scores_zero(adapter):
         raise NotApplicable("The adapter's score() is not defined for a cost or a baseline of 0.")
-    opened = collectors.open(numbered(2, **defaults), workers=1, decay=decay)
-    averages = dict(defaults)
+    items = numbered(2, **defaults)
+    try:
+        opened = collectors.open(items, workers=1, decay=decay)
+    except Raised:
+        if decay:
+            raise
+        raise NotApplicable("The collector refuses a decay of 0.") from None
+    expected = ExpectedStats(adapter, items, decay)
 
-    for count, costs in enumerate(rounds, 1):
+    for costs in rounds:
         collected = opened.collect(rest=[Cost(costs)])
 
         collected.assert_whole(opened.corpus.names)
-        stats = opened.stats()
-        for each in collected.trajectories:
-            cost, before = costs[each.key], averages[each.key]
-            where = f"{each.item}, key {each.key}, for cost {cost:g} after an average of {before:g}"
-            if len(each.rewards) != len(each.actions):
-                raise Violation(
-                    f"rewards of {where}: got {len(each.rewards)}, for {len(each.actions)} steps"
-                )
-            for step, reward in enumerate(each.rewards):
-                expected = arrange(adapter.score, cost, before)
-                assert_near(got=reward, expected=expected, what=f"reward {step} of {where}")
-            default, average = stats.get(each.item, {}).get(each.key, (math.nan, math.nan))
-            assert_near(
-                got=default, expected=defaults[each.key], what=f"the heuristic's cost of {where}"
-            )
-            expected = arrange(adapter.average, before, cost, decay, count)
-            assert_near(got=average, expected=expected, what=f"the new average of {where}")
-        averages = {
-            key: arrange(adapter.average, averages[key], costs[key], decay, count) for key in costs
-        }
+        expected.follow(collected, dict.fromkeys(items, costs), opened.stats())
 
 
 @requirement("COL-34", case("reported", needs=["monitor"]))
 def test_reports_rewards_against_the_default(collectors: Collectors) -> None:
     defaults = (100.0, 200.0, 50.0)
-    opened = collectors.open({f"item-{n}": {"main": cost} for n, cost in enumerate(defaults)})
+    opened = collectors.open(
+        {f"item-{n}": {"main": cost} for n, cost in enumerate(defaults)}, workers=1
+    )
     opened.collect(rest=[Cost(10.0)])
 
     monitor = opened.collect(rest=[Cost(80.0)]).monitor
@@ -169,6 +173,9 @@ def test_keeps_non_finite_costs_out(
         collected.log.events("fault") or collected.error,
         "the job with the non-finite cost is run, but it never ran",
     )
+    for each in collected.trajectories:
+        if not all(map(math.isfinite, each.rewards)):
+            raise Violation(f"the rewards of {each.item}: got {each.rewards}, expected them finite")
     best = opened.best() if collectors.has("best") else {}
     for item, keys in opened.stats().items():
         if not all(map(math.isfinite, keys["main"])):
@@ -180,61 +187,6 @@ def test_keeps_non_finite_costs_out(
             raise Violation(
                 f"the best cost of {item}: got {entries['main'].cost}, expected it finite"
             )
-
-
-def lowest(*tables: BestTable) -> BestTable:
-    merged: BestTable = {}
-    for table in tables:
-        for item, entries in table.items():
-            for key, entry in entries.items():
-                if entry.cost < merged.setdefault(item, {}).setdefault(key, entry).cost:
-                    merged[item][key] = entry
-    return merged
-
-
-def compete(collectors: Collectors, items: Items, *rounds: Costs) -> tuple[Opened, BestTable]:
-    """Run the rounds. Return the collector, and the best trajectories that it should hold."""
-    opened, tables = collectors.open(items, workers=1), []
-    for costs in rounds:
-        number = opened.collect(rest=[Cost(costs)]).number
-        tables.append(
-            {
-                item: {key: Best(costs[key], steps_of(item, key, number, 3)[0]) for key in keys}
-                for item, keys in items.items()
-            }
-        )
-    return opened, lowest(*tables)
-
-
-@requirement("COL-36", case("rounds"))
-def test_keeps_the_lowest_cost(collectors: Collectors) -> None:
-    rounds = [{"f": f, "g": g} for f, g in ((80.0, 0.0), (70.0, 5.0), (70.0, 0.0), (90.0, 1.0))]
-
-    opened, expected = compete(collectors, numbered(2, f=100.0, g=100.0), *rounds)
-
-    when = "after costs of 80, 70, 70, 90 for f and 0, 5, 0, 1 for g"
-    assert_equal_tables(got=opened.best(), expected=expected, when=when)
-
-
-@requirement("COL-36", case("load", merges=False), case("merge", merges=True))
-def test_keeps_the_best_through_files(collectors: Collectors, merges: bool) -> None:
-    three = dict.fromkeys("fgh", 100.0)
-    runs = [({"both": three, "ours": three}, {"f": 70.25, "g": 50.0, "h": 30.0})]
-    # Lower, equal, higher, and a key and an item that the first file lacks.
-    theirs = {"both": three | {"i": 100.0}, "theirs": three}
-    runs += [(theirs, {"f": 60.5, "g": 50.0, "h": 40.0, "i": 9.0})] * merges
-    paths, tables = [], []
-    for items, costs in runs:
-        opened, table = compete(collectors, items, costs)
-        paths.append(collectors.folder() / "best")
-        call(opened.collector.save_best, paths[-1])
-        tables.append(table)
-        opened.make_room()
-
-    got = copied_best(call(collectors.adapter.load_best, paths), "load_best()")
-
-    when = "after two files were merged" if merges else "after it was saved and loaded"
-    assert_equal_tables(got=got, expected=lowest(*tables), when=when)
 
 
 @requirement("COL-37")

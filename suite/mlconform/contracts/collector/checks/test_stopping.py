@@ -6,11 +6,13 @@ from typing import Any
 
 from mlconform.checking import NotApplicable, Violation, call, case, require, requirement
 from mlconform.contracts.collector.harness import job_steps
-from mlconform.contracts.collector.harness.collectors import Collectors, Opened, releasing
+from mlconform.contracts.collector.harness.collectors import Collectors, Opened
 from mlconform.contracts.collector.harness.event_log import Log
+from mlconform.contracts.collector.harness.interrupted_rounds import let_late_jobs_end
 from mlconform.contracts.collector.harness.job import Script
-from mlconform.contracts.collector.harness.job_steps import Raise, Shell, Sleep, deafen, hold
+from mlconform.contracts.collector.harness.job_steps import Await, Raise, Shell, Sleep, deafen, hold
 from mlconform.contracts.collector.harness.round_results import Collected, listed
+from mlconform.contracts.collector.harness.watchers import releasing
 
 QUICK: Script = ()
 
@@ -28,7 +30,8 @@ def test_keeps_the_deadline(collectors: Collectors, is_next: bool) -> None:
     )
     if is_next:
         with releasing(collected.log, limit):
-            collected = opened.attempt()
+            # Too large to be left in the pipe of a worker that reads nothing.
+            collected = opened.attempt(ballast=bytes(1 << 20))
 
     which = "the round that follows one" if is_next else "a round"
     assert_in_time(collectors, collected, f"{which} with stuck jobs")
@@ -52,26 +55,42 @@ def assert_in_time(collectors: Collectors, collected: Collected, which: str) -> 
         )
 
 
-def eight_of_ten(collectors: Collectors, eighth: Script) -> Collected:
-    opened = collectors.open(10, thresholds=[(0.8, 0.0)])
-    limit = collectors.pause + collectors.overdue
-    return opened.collect(*[QUICK] * 7, eighth, rest=[hold], release_after=limit)
-
-
 @requirement("COL-22", case("met"))
 def test_ends_at_a_threshold(collectors: Collectors) -> None:
-    collected = eight_of_ten(collectors, QUICK)
+    """The last jobs are stuck, and then the first too, unless others wait in a queue behind it."""
+    opened = collectors.open(10, thresholds=[(0.8, 0.0)])
+    first: Script = [Await("end", 8, 2 * collectors.pause), job_steps.hold_unless_gave_up]
 
-    if collected.was_released:
-        raise Violation("with 8 of 10 jobs done and a threshold of 0.8, it waited for the others")
+    for scripts in ([], [first]):
+        limit = 2 * collectors.pause + collectors.overdue
+        collected = opened.collect(*scripts, *[QUICK] * 8, rest=[hold], release_after=limit)
+
+        if collected.was_released:
+            raise Violation("with 8 of 10 jobs done and a threshold of 0.8, it waited for others")
+        let_late_jobs_end(collectors, collected.log)
 
 
-@requirement("COL-22", case("not-before"))
+@requirement("COL-22", case("not-before"), seconds=2)
 def test_waits_for_a_threshold(collectors: Collectors) -> None:
-    collected = eight_of_ten(collectors, [Sleep(collectors.pause)])
+    """Twice, so that a count which runs on from the first round shows."""
+    opened = collectors.open(10, thresholds=[(0.75, 0.0)])
+    eighth: Script = [Sleep(collectors.pause)]
 
-    if len(collected.items) < 8:
-        raise Violation(f"with a threshold of 0.8, {collected}")
+    for _ in range(2):
+        limit = collectors.pause + collectors.overdue
+        collected = opened.collect(*[QUICK] * 7, eighth, rest=[hold], release_after=limit)
+
+        if len(collected.items) < 8:
+            raise Violation(f"with a threshold of 0.75, {collected}")
+        let_late_jobs_end(collectors, collected.log)
+
+
+@requirement("COL-22", case("out-of-reach"))
+def test_ends_when_a_threshold_is_out_of_reach(collectors: Collectors) -> None:
+    """Whatever the round gives, it must end within the time limit."""
+    opened = collectors.open(4, workers=1, thresholds=[(0.75, 0.0)])
+
+    opened.attempt([Raise()], [Raise()]).culprit()
 
 
 @requirement("COL-22", case("timed", needs=["timed_quorum"]), seconds=2)

@@ -5,31 +5,45 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from mlconform.checking import (
+    NotApplicable,
     Processes,
+    Raised,
     Violation,
     call,
     case,
+    refuses,
     require,
     requirement,
     wait_until,
-    while_importing,
 )
 from mlconform.contracts.collector.harness import resources
-from mlconform.contracts.collector.harness.collectors import Collectors, releasing
+from mlconform.contracts.collector.harness.collectors import Collectors, Opened, Stalled, numbered
 from mlconform.contracts.collector.harness.event_log import Log, Process
-from mlconform.contracts.collector.harness.interrupted_rounds import cut_short, open_for
+from mlconform.contracts.collector.harness.interrupted_rounds import (
+    Ending,
+    cut_short,
+    let_late_jobs_end,
+    open_for,
+)
 from mlconform.contracts.collector.harness.job import Script
 from mlconform.contracts.collector.harness.job_steps import (
     SLEEPER,
     Await,
+    Bulk,
     Raise,
     Shell,
+    bulk,
     deafen,
+    die,
     hold,
 )
+from mlconform.contracts.collector.harness.second_process import await_round
+from mlconform.contracts.collector.harness.watchers import can_interrupt, releasing
 from mlconform.contracts.collector.protocol import CollectorAdapter
 
 
@@ -100,6 +114,34 @@ def test_closes_the_workers_that_it_started_later(collectors: Collectors) -> Non
     assert_ended(collectors, opened.workers())
 
 
+@requirement("COL-29", case("unread", needs=["processes"]), seconds=3)
+def test_closes_with_results_unread(collectors: Collectors) -> None:
+    """Each late result is more than a pipe holds, so its worker cannot end by itself."""
+    ending: Ending = "deadline" if collectors.has("deadline") else "failure"
+    opened = open_for(collectors, ending)
+    log = cut_short(collectors, opened, ending, [hold, Bulk(1 << 20)]).log
+    let_late_jobs_end(collectors, log)
+
+    opened.close()
+
+    assert_ended(collectors, opened.workers())
+
+
+@requirement("COL-29", case("one-dead", needs=["processes"]))
+def test_closes_the_others_after_a_death(collectors: Collectors) -> None:
+    """It may raise. The oldest worker dies, since a loop over the workers comes to it first."""
+    opened = collectors.open(2).warm_up()
+    call(time.sleep, collectors.pause)  # for the round's own clean-up
+    victim = min(opened.workers(), key=lambda worker: (worker.born, worker.id))
+    victim.kill()
+    call(wait_until, victim.has_ended_fully, collectors.overdue)
+    call(time.sleep, collectors.pause)
+
+    refuses(opened.close)
+
+    assert_ended(collectors, opened.workers())
+
+
 @requirement("COL-30", case("twice"))
 def test_closes_twice(collectors: Collectors) -> None:
     """An exception from either call is the failure."""
@@ -138,21 +180,12 @@ def run_until_killed(
 def test_leaves_no_orphan(collectors: Collectors, processes: Processes, script: Script) -> None:
     folder = collectors.folder()
 
-    def logs() -> list[Log]:
-        return [Log(path.parent) for path in folder.glob("*/*/events")]
-
-    def is_ready() -> bool:
-        started = any(log.events("held") or log.children() for log in logs())
-        return started or (folder / "collected").exists() or parent.has_ended()
+    def is_ready(log: Log) -> object:
+        return log.events("held") or log.children() or (folder / "collected").exists()
 
     with processes.open() as parent, contextlib.ExitStack() as cleanup:
         parent.start(run_until_killed, folder, collectors.time_limit, script)
-        with while_importing():
-            while not is_ready():
-                time.sleep(0.01)
-        if parent.has_ended():
-            parent.result()
-        (log,) = logs()
+        log = await_round(parent, folder, is_ready)
         cleanup.callback(log.release)
         for worker in (workers := log.workers()):
             cleanup.callback(worker.kill)
@@ -181,25 +214,60 @@ def test_leaves_no_orphan(collectors: Collectors, processes: Processes, script: 
     ),
 )
 def test_accumulates_nothing(
-    collectors: Collectors, settings: dict[str, object], first: list[Script], rest: Script
+    collectors: Collectors, settings: dict[str, Any], first: list[Script], rest: Script
 ) -> None:
     older = resources.temporary_entries()
     opened = collectors.open(2, **settings)
 
+    assert_no_leak(
+        collectors,
+        lambda: opened.attempt(*first, rest=rest, release_after=collectors.overdue),
+        lambda: resources.Holdings(older),
+    )
+
+
+@requirement("COL-32", case("dying", needs=["processes"]), seconds=2)
+def test_keeps_nothing_of_dead_workers(collectors: Collectors) -> None:
+    older = resources.temporary_entries()
+    opened = collectors.open(2, workers=collectors.fewest_workers)
+    opened.gives_up_after = collectors.time_limit / 4 if can_interrupt() else None
+
+    try:
+        assert_no_leak(collectors, lambda: opened.attempt([die]), lambda: resources.Holdings(older))
+    except Stalled:
+        raise NotApplicable("A round in which a worker dies is too slow to be repeated.") from None
+
+
+@requirement("COL-32", case("memory"))
+def test_keeps_no_old_rounds_in_memory(collectors: Collectors) -> None:
+    opened, size = collectors.open(1, workers=collectors.fewest_workers), 2 * resources.MEMORY_UNIT
+
+    assert_no_leak(
+        collectors, lambda: opened.attempt(rest=[Bulk(size)], ballast=bulk(size)), resources.Memory
+    )
+
+
+def assert_no_leak(
+    collectors: Collectors,
+    run_round: Callable[[], object],
+    measure: Callable[[], resources.Counts],
+) -> None:
     def growth_over(rounds: int) -> dict[str, int]:
         """The growth of each resource that grew by at least one per round."""
-        before = resources.Holdings(older)
+        before = measure()
         for _ in range(rounds):
-            opened.attempt(*first, rest=rest, release_after=collectors.overdue)
+            run_round()
 
         def grown() -> dict[str, int]:
-            more = resources.Holdings(older).beyond(before)
+            more = measure().beyond(before)
             return {name: count for name, count in more.items() if count >= rounds}
 
-        call(wait_until, lambda: not grown(), collectors.pause)
-        return grown()
+        until = time.monotonic() + collectors.pause
+        while (more := grown()) and time.monotonic() < until:
+            time.sleep(0.1)
+        return more
 
-    opened.attempt(*first, rest=rest, release_after=collectors.overdue)
+    run_round()
     # A pool or a cache may grow for a while. A leak grows in each of these.
     leaking = None
     for rounds in (3, 6, 12):
@@ -210,3 +278,34 @@ def test_accumulates_nothing(
     raise Violation(
         f"after 12 more rounds: got {more}, and that number had also grown in the 9 rounds before"
     )
+
+
+def assert_only_its_own(collectors: Collectors, opened: Opened, key: str, when: str) -> None:
+    if (collected := opened.attempt()).error:
+        raise Violation(f"{when}, {collected}")
+    collected.assert_fresh(f"This was {when}.")
+    keys = {each.key for each in collected.trajectories}
+    keys.update(*opened.stats().values() if collectors.has("stats") else ())
+    keys.update(*opened.best().values() if collectors.has("best") else ())
+    if keys != {key} or len(collected.trajectories) != collected.size:
+        raise Violation(
+            f"{when}, {collected}. The keys of its results and records: got {sorted(keys)}, "
+            f"expected only {key!r}"
+        )
+
+
+@requirement("COL-44")
+def test_is_independent_of_another_collector(collectors: Collectors) -> None:
+    """Their items have the same names, and other keys."""
+    workers = collectors.fewest_workers
+    training = collectors.open(numbered(3, training=100.0), workers=workers)
+    training.collect()
+    try:
+        evaluation = collectors.open(numbered(3, evaluation=100.0), workers=workers)
+    except Raised:
+        raise NotApplicable("The framework refuses a second collector.") from None
+
+    assert_only_its_own(collectors, evaluation, "evaluation", "in a second collector")
+    assert_only_its_own(collectors, training, "training", "after a second collector's round")
+    training.make_room()
+    assert_only_its_own(collectors, evaluation, "evaluation", "after the other one was closed")

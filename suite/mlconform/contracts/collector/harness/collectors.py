@@ -4,13 +4,11 @@ import contextlib
 import itertools
 import math
 import os
-import pickle
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import wait
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from mlconform.checking import (
     CheckContext,
@@ -27,13 +25,19 @@ from mlconform.checking import (
     restart_clock,
     retire_process,
     wait_until,
-    while_importing,
 )
 from mlconform.contracts.collector.harness import round_results
 from mlconform.contracts.collector.harness.event_log import Log, Process, living
 from mlconform.contracts.collector.harness.job import DEFAULT_COST, Plan, Script, item_bytes, job
-from mlconform.contracts.collector.harness.job_steps import Await
+from mlconform.contracts.collector.harness.job_steps import Abort, Await
 from mlconform.contracts.collector.harness.round_results import Collected, Delivery
+from mlconform.contracts.collector.harness.traps import Effect, Trap, TrappedJob
+from mlconform.contracts.collector.harness.watchers import (
+    Interrupted,
+    importing_until,
+    interrupting,
+    releasing,
+)
 from mlconform.contracts.collector.protocol import (
     Best,
     Collector,
@@ -44,25 +48,18 @@ from mlconform.contracts.collector.protocol import (
 )
 from mlconform_fixtures.corpora import write_corpus
 
+_Value = TypeVar("_Value")
+
 Items = Mapping[str, Mapping[str, float]]
 """The heuristic's cost, by item and key."""
 
 
+class Stalled(Violation):
+    """The suite has interrupted a round that did not return."""
+
+
 def numbered(count: int, **defaults: float) -> Items:
     return {f"item-{number:03}": defaults or {"main": DEFAULT_COST} for number in range(count)}
-
-
-@contextlib.contextmanager
-def releasing(log: Log, seconds: float | None) -> Iterator[None]:
-    """Let the held jobs go after `seconds`, so that a call that waits for them fails, not hangs."""
-    timer = threading.Timer(threading.TIMEOUT_MAX if seconds is None else seconds, log.release)
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-        timer.join()
 
 
 class Collectors(Harness[CollectorAdapter]):
@@ -81,11 +78,28 @@ class Collectors(Harness[CollectorAdapter]):
         """Long enough for the target to act, if it is going to."""
         self.overdue = adapter.conventions.grace + self.patience
         """How late the target may be on a busy machine."""
+        self.fewest_workers = 2 if adapter.conventions.inline_when_alone else 1
+        """With which jobs run outside the calling thread."""
         self.round_numbers = itertools.count(1)
+        self._context: CheckContext | None = None
 
     @classmethod
     def for_check(cls, context: CheckContext) -> Self:
-        return cls(context.adapter, context.time_limit)
+        collectors = cls(context.adapter, context.time_limit)
+        collectors._context = context
+        return collectors
+
+    def once(self, observe: Callable[..., _Value], *arguments: Hashable) -> _Value:
+        """`observe(self, *arguments)`, for cases that `shares` one run. Its logs do not last."""
+        assert self._context
+        return self._context.cache.get(
+            (observe, *arguments), lambda: contextlib.nullcontext(observe(self, *arguments))
+        )
+
+    def trap(self, effect: Effect) -> Trap:
+        trap = Trap(Log(self.folder()), effect)
+        self.callback(trap.disarm)
+        return trap
 
     def if_capable(self, capability: str, value: float) -> float | None:
         return value if self.has(capability) else None
@@ -97,7 +111,8 @@ class Collectors(Harness[CollectorAdapter]):
                 "With one worker, jobs run in the calling process, so there is no worker to kill."
             )
 
-    def open(self, items: int | Items, **settings: Any) -> "Opened":
+    def open(self, items: int | Items, *, trap: Trap | None = None, **settings: Any) -> "Opened":
+        """With `trap`, that is in the job."""
         items = numbered(items) if isinstance(items, int) else items
         # Of different sizes, by which a sampler may sort them.
         modules = {name: item_bytes(name, items[name], at) for at, name in enumerate(items)}
@@ -106,8 +121,9 @@ class Collectors(Harness[CollectorAdapter]):
         config = Config(**settings)
         if config.deadline or config.job_timeout:
             self.require_apart(config.workers)
-        with while_importing():
-            collector = call(self.adapter.open, job, corpus, config)
+        # Once a worker has met the trap, a wait for it must not pass for an import.
+        with importing_until(lambda: trap and trap.has_acted):
+            collector = call(self.adapter.open, TrappedJob(trap) if trap else job, corpus, config)
         if not isinstance(collector, Collector):
             raise ProtocolError(f"open() returned {collector!r:.80}. Return a Collector.")
         opened = Opened(self, collector, corpus, config)
@@ -130,41 +146,59 @@ class Opened:
         self.corpus = corpus
         self.config = config
         self.logs: list[Log] = []
+        self.gives_up_after: float | None = None
+        """Seconds after which a round raises `Stalled`."""
         self._harness = harness
         self._is_closed = False
 
-    def attempt(
-        self,
-        *first: Script,
-        rest: Script = (),
-        ballast: bytes = b"",
-        release_after: float | None = None,
+    def plan(self, *first: Script, rest: Script = (), ballast: bytes = b"") -> Plan:
+        """Of a round, in which `first` are the scripts of the jobs that start first."""
+        self.logs.append(log := Log(self._harness.folder()))
+        return Plan(log, next(self._harness.round_numbers), first, rest, ballast)
+
+    def run(
+        self, plan: Plan, policy: bytes | None = None, *, release_after: float | None = None
     ) -> Collected:
-        """A round, in which `first` are the scripts of the jobs that start first. It may raise."""
-        log, number = Log(self._harness.folder()), next(self._harness.round_numbers)
-        self.logs.append(log)
-        policy = pickle.dumps(Plan(log, number, first, rest, ballast))
-        native, error, started = None, None, time.monotonic()
-        with releasing(log, release_after):
+        """A round that may raise."""
+        log, native, error, started = plan.log, None, None, time.monotonic()
+        with releasing(log, release_after), self._giving_up():
             try:
-                native = call(self.collector.collect, policy)
+                native = call(self.collector.collect, policy or plan.policy())
             except Raised as raised:
                 error = raised
+            except Abort as abort:
+                error = Raised(f"collect() raised: {abort!r}")
         seconds, was_released = time.monotonic() - started, log.gate.exists()
-        given = Delivery([], [], None) if error else self.read(native)
+        given = Delivery([], [], None)
+        if not error:
+            given = self.read(native, allows_empty=bool(log.events("empty")))
         size = min(self.config.round_size, len(self.corpus.names))
-        return Collected(number, size, log, seconds, was_released, error, native, *given)
+        return Collected(plan.number, size, log, seconds, was_released, error, native, *given)
+
+    @contextlib.contextmanager
+    def _giving_up(self) -> Iterator[None]:
+        if (seconds := self.gives_up_after) is None:
+            yield
+            return
+        until = time.monotonic() + seconds
+        try:
+            with interrupting(lambda: time.monotonic() > until):
+                yield
+        except Interrupted:
+            retire_process()
+            raise Stalled(f"collect() did not return within {seconds:g} s") from None
+
+    def attempt(self, *first: Script, release_after: float | None = None, **plan: Any) -> Collected:
+        return self.run(self.plan(*first, **plan), release_after=release_after)
 
     def collect(self, *first: Script, **plan: Any) -> Collected:
         """A round that has no reason to raise."""
-        collected = self.attempt(*first, **plan)
-        if collected.error:
-            raise collected.error
-        return collected
+        return self.attempt(*first, **plan).unless_raised()
 
-    def read(self, native: object) -> Delivery:
+    def read(self, native: object, *, allows_empty: bool = False) -> Delivery:
         given = arrange(self.collector.read, native)
-        return round_results.copied(given, has_monitor=self._harness.has("monitor"))
+        has_monitor = self._harness.has("monitor")
+        return round_results.copied(given, has_monitor=has_monitor, allows_empty=allows_empty)
 
     def until(self, is_good: Callable[[Collected], object], rest: Script = ()) -> Collected:
         """Repeat a round, since a short deadline may pass while new workers are starting."""

@@ -9,6 +9,7 @@ _LONGEST_GRACE = 10
 _PREREQUISITES = {
     "cancel": ("deadline",),
     "epoch": ("corpus",),
+    "resume": ("stats",),
     "sampler": ("corpus",),
     "timed_quorum": ("quorum", "deadline"),
 }

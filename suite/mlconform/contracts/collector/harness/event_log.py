@@ -37,6 +37,14 @@ class Process(NamedTuple):
         fields = self._status()
         return fields is None or (fields[_STATE] in "ZX" and int(fields[_THREADS]) <= 1)
 
+    def is_still(self) -> bool:
+        """Whether each of its threads is stopped or asleep."""
+        try:
+            stats = [path.read_text() for path in Path(f"/proc/{self.id}/task").glob("*/stat")]
+        except OSError:
+            return False
+        return all(stat.rpartition(")")[2].split()[_STATE] not in "RD" for stat in stats)
+
     def _status(self) -> list[str] | None:
         try:
             stat = Path(f"/proc/{self.id}/stat").read_text()
@@ -44,10 +52,10 @@ class Process(NamedTuple):
             return None
         return stat.rpartition(")")[2].split() if self.parse(stat) == self else None
 
-    def kill(self) -> None:
+    def kill(self, how: int = signal.SIGKILL) -> None:
         if self.id != os.getpid() and self.is_alive():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.id, signal.SIGKILL)
+                os.kill(self.id, how)
 
 
 def living(processes: Iterable[Process]) -> list[Process]:

@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from mlconform.checking import NotApplicable, require
+from mlconform.checking import NotApplicable, call, require, wait_until
 from mlconform.contracts.collector.harness.collectors import Collectors, Opened
+from mlconform.contracts.collector.harness.event_log import Log
 from mlconform.contracts.collector.harness.job import Script
 from mlconform.contracts.collector.harness.job_steps import Await, Raise
 from mlconform.contracts.collector.harness.round_results import Collected
@@ -45,3 +46,12 @@ def cut_short(collectors: Collectors, opened: Opened, ending: Ending, stuck: Scr
         "a job starts before the round ends, but none did. On a slow machine, raise --timeout",
     )
     return collected
+
+
+def let_late_jobs_end(collectors: Collectors, log: Log) -> None:
+    def have_ended() -> bool:
+        ended = log.items("end")
+        return all(e.item in ended or not e.process.is_alive() for e in log.events("held"))
+
+    log.release()
+    call(wait_until, have_ended, collectors.patience)

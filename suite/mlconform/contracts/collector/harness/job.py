@@ -22,12 +22,15 @@ class Work:
     plan: "Plan"
     stats: Mapping[str, Stat] | None
     run: Callable[[Sequence[str]], bytes]
+    defaults: Mapping[str, float]
     costs: dict[str, Any]
     """By key."""
     steps: int = 3
     extra: bytes = b""
     """Appended to the first observation."""
     actions: Sequence[int] | None = None
+    observations: Sequence[bytes] = ()
+    """In place of those after the first."""
 
     def note(self, kind: str, **facts: object) -> None:
         self.plan.log.add(kind, self.item, **facts)
@@ -48,6 +51,9 @@ class Plan:
     """For the jobs that start first, whichever those are. So no check assumes a schedule."""
     rest: Script = ()
     ballast: bytes = field(default=b"", repr=False)
+
+    def policy(self) -> bytes:
+        return pickle.dumps(self)
 
 
 def item_bytes(name: str, defaults: Mapping[str, float], padding: int = 0) -> bytes:
@@ -76,16 +82,18 @@ def job(
     if policy is None:
         return {key: Episode(cost, *steps_of(name, key, 0, 1)) for key, cost in defaults.items()}
     plan: Plan = pickle.loads(policy)
-    work = Work(name, plan, stats, run or _run_plainly, dict.fromkeys(defaults, DEFAULT_COST))
+    costs = dict.fromkeys(defaults, DEFAULT_COST)
+    work = Work(name, plan, stats, run or _run_plainly, defaults, costs)
     given = {key: [float(value) for value in stat] for key, stat in (stats or {}).items()}
-    work.note("start", stats=given, has_run=run is not None)
+    work.note("start", stats=given, has_run=run is not None, policy_size=len(policy))
     place = plan.log.items("start").index(name) if plan.first else 0
     for act in plan.first[place] if place < len(plan.first) else plan.rest:
         act(work)
     episodes = {}
     for key, cost in work.costs.items():
         actions, observations = steps_of(name, key, plan.number, work.steps)
-        observations[0] += work.extra
+        if observations:
+            observations = [observations[0] + work.extra, *(work.observations or observations[1:])]
         episodes[key] = Episode(cost, work.actions or actions, observations)
     work.note("end")
     return episodes

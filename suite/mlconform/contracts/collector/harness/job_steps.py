@@ -1,4 +1,7 @@
-"""What a check can make a job do. Each of these survives pickling."""
+"""What a check can make a job do. Each of these survives pickling.
+
+Every worker imports this, so the classes generate no method but `__init__`.
+"""
 
 import importlib
 import math
@@ -18,15 +21,19 @@ from mlconform.contracts.collector.protocol import Stat
 from mlconform.core.waiting import wait_until
 
 COMPLAINT = "the planted error 7f3a"
+LARGE = 8 << 20
+"""More bytes than any pipe or socket holds."""
 
 # $1 is the file of children and $2 the gate.
 SLEEPER = 'read -r stat </proc/$$/stat; echo "$stat" >>"$1"; [ -e "$2" ] || exec sleep 3600'
 DEAF_SLEEPER = f"trap '' TERM INT HUP; {SLEEPER}"
+# It is never silent for long, which must not keep its timeout from coming.
+TALKER = SLEEPER.replace("exec sleep 3600", "while echo; do sleep 0.2; done")
 # The grandchild does not hold the child's pipes, on which a sound framework might wait.
 NESTED_SLEEPER = f"""sh -c '{SLEEPER}' sh "$@" >/dev/null 2>&1 & wait"""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Sleep:
     seconds: float
 
@@ -34,7 +41,7 @@ class Sleep:
         time.sleep(self.seconds)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Await:
     """Go on when so many jobs have logged an event, or else log "gave-up"."""
 
@@ -56,10 +63,16 @@ def hold(work: Work) -> None:
     """Stay in the worker until the check says so. No child could be killed to end this."""
     work.note("held")
     log = work.plan.log
-    wait_until(lambda: log.gate.exists() or not log.folder.exists(), math.inf)
+    while log.folder.exists() and not log.gate.exists():
+        time.sleep(0.02)
 
 
-@dataclass(frozen=True)
+def hold_unless_gave_up(work: Work) -> None:
+    if not work.plan.log.events("gave-up"):
+        hold(work)
+
+
+@dataclass(eq=False, repr=False)
 class Release:
     """Let an earlier round's held jobs go."""
 
@@ -69,7 +82,7 @@ class Release:
         self.log.release()
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Linger:
     """Sleep, unless the check lets the round's jobs go."""
 
@@ -79,7 +92,7 @@ class Linger:
         wait_until(work.plan.log.gate.exists, self.seconds)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class AwaitChild:
     seconds: float
 
@@ -92,7 +105,7 @@ def deafen(work: Work) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Shell:
     script: str
 
@@ -109,7 +122,7 @@ def note_if_cancelled(work: Work) -> None:
         work.note("after-cancel")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Cost:
     """For every key, or by key."""
 
@@ -120,11 +133,40 @@ class Cost:
             work.costs[key] = self.cost[key] if isinstance(self.cost, dict) else self.cost
 
 
+@dataclass(eq=False, repr=False)
+class Scale:
+    """Give each key a cost that is this share of the heuristic's."""
+
+    share: float
+
+    def __call__(self, work: Work) -> None:
+        work.costs = {key: self.share * cost for key, cost in work.defaults.items()}
+
+
+def give_no_keys(work: Work) -> None:
+    work.note("empty")
+    work.costs = {}
+
+
+def give_no_steps(work: Work) -> None:
+    work.note("empty")
+    work.steps = 0
+
+
+# What is falsy, what a float32 rounds, and what a C string or a stripped line loses.
+EDGE_ACTIONS = (0, 2**24 + 1, 0, 0)
+EDGE_OBSERVATIONS = (b"", b" \r\n", b"\0\xff\0")
+
+
+def give_edge_values(work: Work) -> None:
+    work.actions, work.observations = list(EDGE_ACTIONS), EDGE_OBSERVATIONS
+
+
 def length_of(item: str, most: int) -> int:
     return 1 + zlib.crc32(item.encode()) % most
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Vary:
     """Give each item a length of its own."""
 
@@ -139,7 +181,7 @@ def bulk(size: int) -> bytes:
     return (bytes([*range(256), 0]) * (size // 257 + 1))[:size]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Bulk:
     size: int
 
@@ -155,21 +197,23 @@ def sum_policy(work: Work) -> None:
     work.extra = checksum(work.plan.ballast)
 
 
+def print_much(work: Work) -> None:
+    for descriptor in (1, 2):
+        with open(descriptor, "wb", closefd=False) as stream:
+            stream.write(b" " * 100_000 + b"\n")
+
+
 def sum_output(work: Work) -> None:
     work.extra = checksum(work.extra)
 
 
-@dataclass(frozen=True)
-class Draw:
-    """From the global generator of a module."""
-
-    module: str
-
-    def __call__(self, work: Work) -> None:
-        work.note("draw", value=importlib.import_module(self.module).random())
+def draw(work: Work) -> None:
+    """From the global generators."""
+    modules = ("random", "numpy.random")
+    work.note("draw", **{name: importlib.import_module(name).random() for name in modules})
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Valued:
     """Two steps, of 1 without stats, 2 with these, and 0 with any others."""
 
@@ -185,13 +229,25 @@ class Valued:
         work.steps, work.actions = 2, [2 if is_due else 0 if given else 1] * 2
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Raise:
-    kind: type[Exception] = RuntimeError
+    kind: type[BaseException] = RuntimeError
+    padding: int = 0
 
     def __call__(self, work: Work) -> NoReturn:
         work.note("fault")
-        raise self.kind(COMPLAINT)
+        raise self.kind(COMPLAINT + " " * self.padding)
+
+
+class Abort(BaseException):
+    """Like asyncio's CancelledError, it passes `except Exception`."""
+
+
+class FalsyError(Exception):
+    """Like any exception that is also a collection, when that is empty."""
+
+    def __len__(self) -> int:
+        return 0
 
 
 def fault(work: Work) -> None:
@@ -203,13 +259,17 @@ def exit_politely(work: Work) -> NoReturn:
     sys.exit(3)
 
 
-def exit_at_once(work: Work) -> NoReturn:
-    os._exit(3)
+@dataclass(eq=False, repr=False)
+class Exit:
+    status: int
+
+    def __call__(self, work: Work) -> NoReturn:
+        os._exit(self.status)
 
 
 def die(work: Work) -> None:
-    """Only once, so that a retry succeeds."""
-    if not work.plan.log.events("fault"):
+    """Only once for each item, so that a retry succeeds."""
+    if work.item not in work.plan.log.items("fault"):
         work.note("fault")
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -239,7 +299,7 @@ class UnrebuildableCost(float):
         return float, (COMPLAINT,)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Wrap:
     kind: type[float]
 

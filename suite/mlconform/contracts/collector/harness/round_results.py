@@ -5,15 +5,18 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
-from mlconform.checking import ProtocolError, Raised, Violation
+from mlconform.checking import ProtocolError, Raised, Violation, require
 from mlconform.contracts.collector.harness.event_log import Log
 from mlconform.contracts.collector.protocol import Best, Monitor, Round, Stat, Trajectory
 
 _Entry = TypeVar("_Entry")
-_OWNER = re.compile(rb"([\w-]+)\|(\w+)\|(\d+)\|\d+\|")
+_OWNER = re.compile(rb"([\w./-]+)\|(\w+)\|(\d+)\|\d+\|")
 _MOST_NAMES = 6
+
+Draws = dict[str, list[float]]
+"""By the module whose generator gave them."""
 
 
 class Delivered(NamedTuple):
@@ -50,13 +53,18 @@ def _delivered(trajectory: Trajectory) -> Delivered:
     return Delivered(item, key, int(number), actions, observations, rewards)
 
 
-def copied(value: object, *, has_monitor: bool) -> Delivery:
+def copied(value: object, *, has_monitor: bool, allows_empty: bool) -> Delivery:
+    """With `allows_empty`, a trajectory without steps is left out: nothing says whose it is."""
     if not isinstance(value, Round):
         raise ProtocolError(f"read() returned a {type(value).__name__}. Return a Round.")
     if has_monitor and not isinstance(value.monitor, Monitor):
         raise ProtocolError(f"It declares 'monitor', and a round's monitor is {value.monitor!r}.")
     try:
-        trajectories = list(map(_delivered, value.trajectories))
+        trajectories = [
+            _delivered(each)
+            for each in value.trajectories
+            if len(each.observations) or not allows_empty
+        ]
         failures = list(map(str, value.failures))
     except (AttributeError, TypeError, ValueError) as error:
         raise ProtocolError(
@@ -83,6 +91,14 @@ def copied_stats(value: object) -> dict[str, dict[str, Stat]]:
 
 def copied_best(value: object, source: str = "best()") -> dict[str, dict[str, Best]]:
     return _table(value, lambda cost, actions: Best(float(cost), list(map(int, actions))), source)
+
+
+def draws_in(*logs: Log) -> Draws:
+    draws: Draws = {}
+    for event in (event for log in logs for event in log.events("draw")):
+        for module, value in event.facts.items():
+            draws.setdefault(module, []).append(value)
+    return draws
 
 
 def listed(names: Iterable[object]) -> str:
@@ -136,6 +152,29 @@ class Collected:
         """By an exception, a record or a lower count of successes."""
         return self.signals_failure or bool(self.monitor and self.monitor.successes < self.size)
 
+    @property
+    def counts(self) -> tuple[int, int, int] | None:
+        """The monitor's successes, steps and unsuccessful items, if the round is whole."""
+        if self.monitor is None or not self.is_whole:
+            return None
+        return self.monitor.successes, self.monitor.steps, self.monitor.unsuccessful
+
+    def unless_raised(self) -> Self:
+        if self.error:
+            raise self.error
+        return self
+
+    def culprit(self) -> str:
+        culprits = self.log.items("fault")
+        require(culprits, "the job that the suite set up to fail is run, but it never ran")
+        return culprits[0]
+
+    def given_stats(self) -> dict[str, dict[str, Stat]]:
+        return {
+            start.item: {key: Stat(*stat) for key, stat in start.facts["stats"].items()}
+            for start in self.log.events("start")
+        }
+
     def __str__(self) -> str:
         if self.error:
             return f"round {self.number}: {self.error}"
@@ -145,11 +184,24 @@ class Collected:
             f"{len(self.failures)} failure record(s){first}"
         )
 
-    def assert_whole(self, corpus: Collection[str]) -> None:
-        """One trajectory for each sampled item and key."""
+    def assert_fresh(self, why: str) -> None:
+        for each in self.trajectories:
+            if each.number != self.number:
+                raise Violation(
+                    f"the result for {each.item} in round {self.number} was made with "
+                    f"the policy of round {each.number}. {why}"
+                )
+
+    def assert_none_twice(self, when: str = "") -> None:
         counts = Counter((each.item, each.key) for each in self.trajectories)
         if repeated := [item for (item, _), count in counts.items() if count > 1]:
-            raise Violation(f"{self}. Delivered more than once: {listed(repeated)}.")
+            raise Violation(
+                f"{when}{', ' * bool(when)}{self}. Delivered more than once: {listed(repeated)}."
+            )
+
+    def assert_whole(self, corpus: Collection[str]) -> None:
+        """One trajectory for each sampled item and key."""
+        self.assert_none_twice()
         if len(self.items) != self.size:
             sampled = corpus if len(corpus) == self.size else self.log.items("start")
             raise Violation(f"{self}. Missing: {listed(set(sampled) - self.items)}.")

@@ -268,6 +268,26 @@ print(sum(future.exception() is None for future in schedule(*["1"] * 20)))
         assert int(successes) < 5
 
 
+def test_col_39_rounds_stay_nearly_empty_after_a_death():
+    script = """
+wait(schedule("os._exit(1)"))
+time.sleep(1)
+print(max(sum(each.exception() is None for each in schedule(*["1"] * 20)) for _ in range(3)))
+"""
+    with answer_of(script) as (successes, _):
+        assert int(successes) < 5
+
+
+def test_col_40_a_dead_worker_is_not_replaced():
+    script = """
+wait(schedule("os._exit(1)"))
+time.sleep(1)
+print([stub.run("1").exception() is None for stub in pool.get_currently_active()])
+"""
+    with answer_of(script) as (alive, _):
+        assert alive == "[False, True]"
+
+
 def test_col_19_a_result_that_cannot_be_pickled_never_arrives():
     script = """
 lost, _, later = schedule("time.sleep(0.5) or threading.Lock()", "1", "1")
