@@ -65,7 +65,7 @@ class DropsFailures(Toy):
 @fault("COL-17", "few", "many", "idle", "every-job", hangs=True)
 class WaitsForADeadWorkersAnswer(Toy):
     def on_death(self, worker, tally):
-        threading.Event().wait()
+        time.sleep(0.02)
 
 
 @fault("COL-17", "idle", hangs=True)
@@ -80,23 +80,6 @@ class WaitsForADeadWorkerToClose(Toy):
         if self.running:
             self.running.wait()
         super().close()
-
-
-@fault("COL-17", "receiving", "sending")
-class SharesALockAroundItsPipes(Toy):
-    """A worker that dies with the lock never frees it. The deadline hides the deadlock."""
-
-    def __init__(self, *arguments):
-        self.lock = multiprocessing.get_context("fork").Lock()
-        super().__init__(*arguments)
-
-    def exchange(self, connection):
-        connection.poll(None)
-        with self.lock:
-            task = connection.recv()
-        answer = self.answer(*task)
-        with self.lock:
-            connection.send_bytes(answer)
 
 
 @fault("COL-17", "receiving-large", hangs=True)

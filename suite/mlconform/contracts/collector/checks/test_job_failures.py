@@ -137,15 +137,15 @@ def test_signals_a_round_without_success(collectors: Collectors) -> None:
     case("exception-unrebuildable", script=[Raise(job_steps.UnrebuildableError)]),
 )
 def test_reports_what_cannot_cross(collectors: Collectors, script: Script) -> None:
-    opened = collectors.open(4, deadline=collectors.if_capable("deadline", collectors.overdue))
+    opened = collectors.open(4)  # A deadline would end the wait for a lost answer, and hide it.
 
     collected = opened.attempt([], [Sleep(0.1), *script])
 
     # A framework that makes a plain number of the cost has nothing to report.
     if collected.culprit() not in collected.items or isinstance(script[-1], Raise):
         assert_reported(collected, "gave a result or an exception that does not survive pickling")
-    # A deadline can end that round, and leave the hang to the next.
-    opened.attempt()
+    opened.assert_works_or_raises("after an answer that does not survive pickling")
+    refuses(opened.close)
 
 
 @requirement("COL-19", case("policy"))
@@ -158,7 +158,7 @@ def test_reports_a_policy_that_cannot_cross(collectors: Collectors) -> None:
 
         if not collected.is_whole and not collected.reports_failure:
             raise Violation(f"the policy is {trap.effect}, but no failure is reported: {collected}")
-        opened.attempt()
+        opened.assert_works_or_raises(f"after a policy that is {trap.effect}")
     refuses(opened.close)
     if not any(trap.has_acted for trap in traps):
         raise NotApplicable("The policy is never pickled.")

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from pathlib import Path
+from typing import Any
 
 from mlconform.checking import (
     NotApplicable,
@@ -20,7 +21,6 @@ from mlconform.checking import (
 from mlconform.contracts.collector.harness import job_steps
 from mlconform.contracts.collector.harness.collectors import Collectors, Opened
 from mlconform.contracts.collector.harness.event_log import Process, living
-from mlconform.contracts.collector.harness.job import Script
 from mlconform.contracts.collector.harness.job_steps import LARGE, Await, Sleep, die, fault, hold
 from mlconform.contracts.collector.harness.round_results import Collected
 from mlconform.contracts.collector.harness.second_process import await_round
@@ -29,31 +29,21 @@ from mlconform.contracts.collector.harness.watchers import watching
 from mlconform.contracts.collector.protocol import CollectorAdapter
 
 
-def open_with(collectors: Collectors, items: int, workers: int, trap: Trap | None = None) -> Opened:
+def open_with(collectors: Collectors, items: int, workers: int, **settings: Any) -> Opened:
+    """By default without a deadline, which would end a round that waits for a dead worker."""
     collectors.require_apart(workers)
-    deadline = collectors.if_capable("deadline", collectors.overdue)
-    return collectors.open(items, trap=trap, workers=workers, deadline=deadline)
+    return collectors.open(items, workers=workers, **settings)
 
 
-def assert_accounted(opened: Opened, collected: Collected, what: str) -> None:
-    """A job that the deadline cut off need not be reported."""
+def assert_accounted(collected: Collected, what: str) -> None:
     collected.assert_none_twice(f"when {what}")
-    was_cut = opened.config.deadline and collected.seconds > opened.config.deadline / 2
-    if not (collected.is_whole or collected.reports_failure or was_cut):
+    if not collected.is_whole and not collected.reports_failure:
         raise Violation(f"{what}, but no failure is reported: {collected}")
 
 
-def assert_works_or_raises(opened: Opened, when: str, rest: Script = ()) -> None:
-    collected = opened.until(lambda later: later.error or later.is_whole, rest)
-    if not collected.is_whole and not collected.error:
-        raise Violation(f"long after {when}, and with no job that fails, {collected}")
-
-
 def assert_survives(opened: Opened, collected: Collected, what: str) -> None:
-    """A deadline can end each round of a pool that is deadlocked, so a return is not enough."""
-    assert_accounted(opened, collected, what)
-    opened.attempt()
-    assert_works_or_raises(opened, what)
+    assert_accounted(collected, what)
+    opened.assert_works_or_raises(f"after {what}")
     refuses(opened.close)
 
 
@@ -85,7 +75,7 @@ def test_survives_a_death_in_a_job(collectors: Collectors, items: int) -> None:
     """The later calls must end within the time limit. COL-18 judges what they give."""
     opened = open_with(collectors, items, workers=2)
 
-    assert_accounted(opened, kill_a_busy_worker(collectors, opened), "a worker died in a job")
+    assert_accounted(kill_a_busy_worker(collectors, opened), "a worker died in a job")
     opened.attempt()
     refuses(opened.close)
 
@@ -194,7 +184,7 @@ def test_survives_workers_that_die_as_they_start(collectors: Collectors, is_firs
     os.register_at_fork(after_in_child=trap.on_arrival)
     try:
         opened = open_with(
-            collectors, 2, collectors.fewest_workers, trap.arm() if is_first else trap
+            collectors, 2, collectors.fewest_workers, trap=trap.arm() if is_first else trap
         )
     except Raised:
         if trap.has_acted:
@@ -222,7 +212,8 @@ def test_survives_workers_that_die_as_they_start(collectors: Collectors, is_firs
     seconds=2,
 )
 def test_goes_on_without_a_dead_worker(collectors: Collectors, is_busy: bool, workers: int) -> None:
-    opened = open_with(collectors, 4, workers)
+    deadline = collectors.if_capable("deadline", collectors.overdue)
+    opened = open_with(collectors, 4, workers, deadline=deadline)
     (kill_a_busy_worker if is_busy else kill_an_idle_worker)(collectors, opened)
     # So that a dead worker, which fails every job at once, is the first to ask for more.
     slow = [Sleep(0.05)]
@@ -231,4 +222,4 @@ def test_goes_on_without_a_dead_worker(collectors: Collectors, is_busy: bool, wo
     collected = opened.attempt(rest=slow)
     if not collected.is_whole and not collected.signals_failure:
         raise Violation(f"after a worker died, and with no job that fails, {collected}")
-    assert_works_or_raises(opened, "a worker died", slow)
+    opened.assert_works_or_raises("after a worker died", slow)

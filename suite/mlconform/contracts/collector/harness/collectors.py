@@ -217,6 +217,11 @@ class Opened:
         if not (last := self.until(lambda collected: collected.is_whole, rest)).is_whole:
             raise Violation(f"with healthy jobs {when}, {last}")
 
+    def assert_works_or_raises(self, when: str, rest: Script = ()) -> None:
+        last = self.until(lambda collected: collected.error or collected.is_whole, rest)
+        if not last.is_whole and not last.error:
+            raise Violation(f"long {when}, and with no job that fails, {last}")
+
     def workers(self) -> set[Process]:
         return {worker for log in self.logs for worker in log.workers()}
 

@@ -221,14 +221,14 @@ def test_col_26_a_grandchild_outlives_the_timeout(tmp_path):
 
 
 POOL = """
-import os, threading, time
+import os, signal, threading, time
 from concurrent.futures import wait
 from compiler_opt.distributed import buffered_scheduler, worker
 from compiler_opt.distributed.local.local_worker_manager import create_local_worker_pool
 
 class Worker(worker.Worker):
     def run(self, code):
-        return eval(code, {"os": os, "threading": threading, "time": time})
+        return eval(code, {"os": os, "signal": signal, "threading": threading, "time": time})
 
 def schedule(*jobs):
     return buffered_scheduler.schedule_on_worker_pool(lambda w, job: w.run(job), jobs, pool)[1]
@@ -256,6 +256,23 @@ print(len(wait(futures, timeout=6).not_done) > 0)
 """
     with answer_of(script) as (line, _):
         assert line == "True"
+
+
+def test_col_17_a_half_sent_result_is_never_failed():
+    script = """
+stub = pool.get_currently_active()[0]
+future = stub.run(
+    "print(os.getpid(), flush=True) or os.kill(os.getppid(), signal.SIGSTOP) or bytes(8 << 20)"
+)
+print(len(wait([future], timeout=10).not_done))
+"""
+    with answer_of(script) as (pid, parent):
+        worker = psutil.Process(int(pid))
+        time.sleep(2)  # Its stopped parent reads nothing, so the result fills the pipe.
+        worker.kill()
+        parent.send_signal(signal.SIGCONT)
+
+        assert int(parent.stdout.readline()) == 1
 
 
 def test_col_18_a_dead_worker_takes_nearly_all_jobs():
