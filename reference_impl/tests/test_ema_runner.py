@@ -364,3 +364,19 @@ def test_only_a_real_average_is_handed_out(tmp_path, name, message):
 
     with pytest.raises(CheckpointError, match=message):
         load_weights(tmp_path / "epoch_1.pt", name)
+
+
+def test_a_checkpoint_written_during_validation_has_the_live_weights(tmp_path):
+    model, hook = nn.Linear(4, 1), EmaHook(0.9)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    runner = Runner(model, optimizer, squared_error, [OptimizerHook(), hook])
+
+    def validate(model):
+        runner.save(tmp_path / "best.pt")
+        return model.weight.clone()
+
+    runner.fit(DataLoader(DATA, batch_size=8), 1, validate=validate)
+
+    assert torch.equal(load_weights(tmp_path / "best.pt", ema=None)["weight"], model.weight)
+    assert torch.equal(load_weights(tmp_path / "best.pt")["weight"], runner.metrics)
+    assert not torch.equal(runner.metrics, model.weight)

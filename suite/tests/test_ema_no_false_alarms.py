@@ -1,19 +1,25 @@
 """Correct implementations pass, however they are built."""
 
+import dataclasses
+
 import pytest
 
 from faults.ema import SCHEDULES, ConstantEma, PerTensor
+from faults.ema.predictions import WithACopy
 from faults.ema.recurrence import SwapsDecayAndMomentum
 from faults.ema.tensors import WalksTheStateDict
 from mlconform.contracts.ema import Conventions
+from mlconform.core.spec import specs
 from mlconform.targets.reference.ema import ReferenceEma
 from mlconform_reference.ema import EmaHook, InverseRamp, ModelEma
 from toys import sound
 
+REQUIREMENTS = specs()["ema"].requirements.keys()
 
-class InverseRampEma(ReferenceEma):
+
+class InverseRampEma(WithACopy, ReferenceEma):
     conventions = Conventions(float_buffers="copied", other_buffers="copied")
-    capabilities = ReferenceEma.capabilities - {"jump"}
+    capabilities = WithACopy.capabilities - {"jump"}
 
     def averager(self, *args, **options):
         return ModelEma(*args, **options, buffers="copy")
@@ -30,7 +36,7 @@ def test_the_reference_passes_in_other_configurations(check, adapter):
     run = check(adapter, "--mlconform-strict")
 
     assert run.status == 0
-    assert len(run.having("passed")) == 32
+    assert run.having("passed") == REQUIREMENTS
 
 
 @pytest.mark.parametrize("schedule", ["ramp", "constant"])
@@ -47,7 +53,8 @@ def test_a_wrong_recurrence_is_not_blamed_on_features_that_work(check, schedule)
 
     about_the_arithmetic = {"EMA-01", "EMA-02", "EMA-07", "EMA-14", "EMA-27", "EMA-30"}
     assert run.having("failed") == about_the_arithmetic
-    assert len(run.having("passed")) == 32 - len(about_the_arithmetic)
+    left_to_them = {"EMA-33"}
+    assert run.having("passed") == REQUIREMENTS - about_the_arithmetic - left_to_them
 
 
 class ShowsLiveWeightsUnderLaterNames(ModelEma):
@@ -76,7 +83,10 @@ def test_a_wrong_recurrence_does_not_excuse_a_second_fault(check, second):
         (sound.WritesBack, set()),
         (sound.OncePerEpoch, set()),
         (sound.FreezesAtOne, set()),
+        (sound.CopiesThenFreezesAtOne, set()),
         (sound.ReadsInTheModelsDtype, set()),
+        # It declares one update per batch.
+        (sound.CopiesDuringTheDelay, {"EMA-28"}),
         # Dividing a rounded sum really does not give the constant back.
         (sound.Debiased, {"EMA-05"}),
     ],
@@ -96,4 +106,28 @@ def test_the_base_of_the_faults_is_sound(check, schedule):
     run = check(adapter, "--mlconform-strict")
 
     assert run.status == 0
-    assert len(run.having("passed")) == 32
+    assert run.having("passed") == REQUIREMENTS
+
+
+def test_a_loop_that_finds_its_epoch_by_its_steps_is_not_blamed(check):
+    class GoesBackAfterSkippedSteps(sound.Full):
+        def train(self, job):
+            repeated = job.resume and job.skip_nonfinite
+            return super().train(dataclasses.replace(job, epochs=job.epochs + repeated))
+
+    assert check(GoesBackAfterSkippedSteps, "-k", "EMA-21").having("passed") == {"EMA-21"}
+
+
+def test_a_scenario_is_named_after_the_features_that_meet_and_has_a_plot(check):
+    class ForgetsItsPlaceInTheInterval(ModelEma):
+        def state_dict(self):
+            calls = self._calls - (self._calls % self._interval if self._first_names else 0)
+            return super().state_dict() | {"calls": calls}
+
+    adapter = type("Wrong", (ConstantEma,), {"averager": ForgetsItsPlaceInTheInterval})
+
+    cases = check(adapter, "-k", "EMA-20").result("EMA-20")["cases"]
+
+    (failed,) = (case for case in cases if case["outcome"] == "failed")
+    assert failed["name"] == "scenarios/interval+tied"
+    assert failed["trajectory"]["got"] != failed["trajectory"]["expected"]

@@ -2,8 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -46,6 +46,7 @@ class Runner:
         self._compute_loss = loss
         self._inputs = DataState((), {}, ())
         self._other_ranks: list[Differences] | None = None
+        self._validations: list[ExitStack] = []
 
     @property
     def rank(self) -> int:
@@ -160,10 +161,26 @@ class Runner:
             for module in self.model.modules():
                 stack.callback(setattr, module, "training", module.training)
             self.model.eval()
-            for hook in self.hooks:
-                stack.enter_context(hook.around_validation(self))
+            self._validations.append(scopes := stack.enter_context(ExitStack()))
+            stack.callback(self._validations.pop)
+            self._enter_validation(scopes)
             with torch.no_grad():
                 return function(self.model)
+
+    def _enter_validation(self, scopes: ExitStack) -> None:
+        for hook in self.hooks:
+            scopes.enter_context(hook.around_validation(self))
+
+    @contextmanager
+    def _outside_validation(self) -> Iterator[None]:
+        """During validation the model may hold an average, and a checkpoint needs the weights."""
+        for scopes in reversed(self._validations):
+            scopes.close()
+        try:
+            yield
+        finally:
+            for scopes in self._validations:
+                self._enter_validation(scopes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint atomically. Call it between epochs, and under DDP on rank 0."""
@@ -173,9 +190,9 @@ class Runner:
                 "in `after_epoch` of a hook whose priority is at least Priority.CHECKPOINT."
             )
         counters = {"epoch": self.epoch, "step": self.step}
-        checkpoint_file.write(
-            path, counters | self._own_state() | {"ranks": self._other_ranks or []}
-        )
+        with self._outside_validation():
+            state = counters | self._own_state() | {"ranks": self._other_ranks or []}
+            checkpoint_file.write(path, state)
 
     def _own_state(self, has_optimizer: bool = True) -> dict[str, Any]:
         data = self._inputs.state_dict()

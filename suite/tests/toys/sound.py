@@ -240,6 +240,30 @@ class FreezesAtOne(Full):
         return 0 if call == 1 else schedule.decay
 
 
+class CopiesThenFreezesAtOne(Full):
+    """As ema-pytorch: the first call copies whatever the decay, and a ramp follows."""
+
+    class average_class(ToyAverage):  # noqa: N801
+        def update(self):
+            if self.schedule.decay < 1 or not self.calls:
+                super().update()
+
+    def decay_at(self, call, schedule):
+        return min(schedule.decay, 1 - 1 / call)
+
+
+class CopiesDuringTheDelay(Full):
+    """Its interval counts from the start of the run, and it copies until the delay has ended."""
+
+    capabilities = Full.capabilities | {"delay", "interval"}
+    conventions = varied(start=None, clock="batch", write_back_at_end=True)
+
+    def decay_at(self, call, schedule):
+        if (call - 1) % schedule.interval:
+            return None
+        return schedule.decay if call > schedule.delay + 1 else 0
+
+
 class WithPretendGpu(Full):
     """Its arrays only carry a label, which is enough to test how the suite treats devices."""
 

@@ -14,6 +14,7 @@ from mlconform.checking import Adapter, Array, Arrays, Device, Part, needed_for
 Role = Literal["parameter", "frozen", "buffer"]
 Layout = Literal["contiguous", "transposed", "channels_last", "strided"]
 Wrapper = Literal["data_parallel", "ddp", "compile"]
+Network = Literal["mixed", "weight_norm", "spectral_norm", "spectral_norm_hook"]
 Clock = Literal["step", "batch", "epoch"]
 Policy = Literal["averaged", "copied", "kept", "untracked"]
 """`kept` is left at its first value; `untracked` is no part of the average."""
@@ -90,6 +91,8 @@ class Job:
     """Some samples are NaN, and the framework's own option must skip those steps."""
     resume: bool = False
     """Continue from the checkpoint that an earlier job left in `folder`."""
+    validate: bool = False
+    """After each epoch, validate on any data with the average swapped in."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -101,6 +104,8 @@ class Trained:
     """The weights once training has returned, if `live` was read earlier than that."""
     devices: Collection[str] = ("cpu",)
     """Where the model really trained."""
+    validated: Arrays | None = None
+    """With `Job.validate`, the weights that the model had during the last validation."""
 
 
 class Model(Part):
@@ -122,6 +127,18 @@ class Model(Part):
         """What else training depends on, such as gradients and modes, under any names."""
         return {}
 
+    def lost_to_the_optimizer(self) -> Collection[str]:
+        """The parameters that were made trainable, and have since been replaced, frozen or cast."""
+        return ()
+
+    def add_network(self, network: Network) -> Sequence[Tensor] | None:
+        """Add real layers for `predict`, and describe their tensors. None if there are no such."""
+        return None
+
+    def predict(self, inputs: Array, *, training: bool) -> Array:
+        """Run the network on rows of 4 numbers, in this mode, and leave the modes as they were."""
+        raise NotImplementedError
+
     def close(self) -> None:
         """Release what the model holds."""
 
@@ -142,7 +159,10 @@ class Model(Part):
 
     @needed_for("restructure")
     def restructure(self, tensors: Sequence[Tensor]) -> None:
-        """Give this same model these tensors, keeping those whose name and shape stay."""
+        """Give this same model these tensors, keeping those whose name and shape stay.
+
+        A parameter that is kept is frozen or unfrozen as its role says.
+        """
         raise NotImplementedError
 
 
@@ -179,6 +199,11 @@ class Average(Part):
     @needed_for("swap")
     def evaluate(self, function: Callable[[], None]) -> None:
         """Call `function` once, while the framework has the average in the live model."""
+        raise NotImplementedError
+
+    @needed_for("averaged_model")
+    def predict(self, inputs: Array) -> Array:
+        """Run the framework's averaged copy of the model, as its manual says to for evaluation."""
         raise NotImplementedError
 
 

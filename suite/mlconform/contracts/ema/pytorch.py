@@ -5,14 +5,25 @@ import os
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 
+import numpy as np
 import torch
 import torch.distributed
 from torch import nn
 from torch.utils.data import DataLoader
 
-from mlconform.checking import Array, Arrays, Device
+from mlconform.checking import Array, Arrays, Device, needed_for
 from mlconform.checking.torch_devices import devices_of, torch_device, why_no_gpu
-from mlconform.contracts.ema.protocol import Average, EmaAdapter, Job, Model, Tensor, Wrapper
+from mlconform.contracts.ema import pytorch_networks
+from mlconform.contracts.ema.protocol import (
+    Average,
+    EmaAdapter,
+    Job,
+    Model,
+    Network,
+    Role,
+    Tensor,
+    Wrapper,
+)
 
 __all__ = [
     "MODEL_CAPABILITIES",
@@ -58,7 +69,8 @@ class TorchModel(Model):
     """Hand `module` to the library, and read it anew on each call: a wrapper replaces it."""
 
     def __init__(self, tensors: Sequence[Tensor], device: Device) -> None:
-        self.module = self._bare = nn.Module()
+        self._bare = pytorch_networks.Root()
+        self.module: nn.Module = self._bare
         self.device = torch_device(device)
         self._owns_process_group = False
         self._add(tensors, reuse={})
@@ -76,10 +88,15 @@ class TorchModel(Model):
                 value = self._make(tensor)
             owner, attribute = self._slot(tensor.name)
             if isinstance(value, nn.Parameter):
-                owner.register_parameter(attribute, value)
+                owner.register_parameter(attribute, value.requires_grad_(tensor.role != "frozen"))
             else:
                 owner.register_buffer(attribute, value)
             made[tensor.name] = value
+        self._optimized = self._trainable()
+
+    def _trainable(self) -> dict[str, tuple[nn.Parameter, torch.dtype]]:
+        parameters = self._bare.named_parameters(remove_duplicate=False)
+        return {name: (each, each.dtype) for name, each in parameters if each.requires_grad}
 
     def _make(self, tensor: Tensor) -> torch.Tensor:
         value = torch.tensor(tensor.values, device=self.device).to(getattr(torch, tensor.dtype))
@@ -90,13 +107,11 @@ class TorchModel(Model):
                 value = value.contiguous(memory_format=torch.channels_last)
             case "strided":
                 value = torch.stack([value, value], dim=-1)[..., 0]
-        if tensor.role == "buffer":
-            return value
-        return nn.Parameter(value, requires_grad=tensor.role == "parameter")
+        return value if tensor.role == "buffer" else nn.Parameter(value, requires_grad=False)
 
     def _slot(self, name: str) -> tuple[nn.Module, str]:
         *path, attribute = name.split(".")
-        owner = self._bare
+        owner: nn.Module = self._bare
         for part in path:
             if not hasattr(owner, part):
                 owner.add_module(part, nn.Module())
@@ -132,6 +147,37 @@ class TorchModel(Model):
             if parameter.grad is not None:
                 state[f"{name}.grad"] = parameter.grad
         return to_numpy(state)
+
+    def lost_to_the_optimizer(self) -> Collection[str]:
+        now = self._trainable()
+        return [
+            name
+            for name, (parameter, dtype) in self._optimized.items()
+            if name not in now or now[name][0] is not parameter or parameter.dtype != dtype
+        ]
+
+    def add_network(self, network: Network) -> Sequence[Tensor]:
+        self._bare.network = pytorch_networks.build(network).to(self.device)
+        self._optimized = self._trainable()
+        first_names: dict[int, str] = {}
+        described = []
+        for name, tensor in self._bare.network.state_dict(
+            prefix="network.", keep_vars=True
+        ).items():
+            first = first_names.setdefault(id(tensor), name)
+            role: Role = "parameter" if isinstance(tensor, nn.Parameter) else "buffer"
+            values = tensor.numpy(force=True).copy()
+            tied_to = None if first == name else first
+            described.append(Tensor(name, values, values.dtype.name, role, tied_to))
+        return described
+
+    def predict(self, inputs: Array, *, training: bool) -> Array:
+        modes = {module: module.training for module in self._bare.modules()}
+        with torch.no_grad():
+            outputs = self._bare.train(training)(torch.tensor(inputs, device=self.device))
+        for module, mode in modes.items():
+            module.training = mode
+        return np.asarray(outputs.numpy(force=True))
 
     def in_graph(self) -> bool:
         """A leaf holds its gradient node weakly, so a mark on it lasts only inside a graph."""
@@ -185,6 +231,16 @@ class TorchAverage(Average):
 
     def devices(self) -> Collection[str]:
         return devices_of(self.tensors().values())
+
+    @needed_for("averaged_model")
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        """Run the library's averaged copy of the model, as its manual says to for evaluation."""
+        raise NotImplementedError
+
+    def predict(self, inputs: Array) -> Array:
+        device = next(iter(self.tensors().values())).device
+        with torch.no_grad():
+            return self.forward(torch.tensor(inputs, device=device)).numpy(force=True)
 
 
 def _unwrapped(name: str) -> str:

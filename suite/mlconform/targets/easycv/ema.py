@@ -57,6 +57,10 @@ class EasyCvAverage(TorchAverage):
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return dict(self.runner.ema.model.state_dict())
 
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        outputs: torch.Tensor = self.runner.ema.model(inputs)
+        return outputs
+
     def jump(self, calls: int) -> None:
         self.runner._iter = self.runner.ema.updates = calls
 
@@ -72,7 +76,7 @@ class EasyCvEma(TorchAdapter):
     packages = ("pai-easycv", "mmcv", "torch")
     devices = ("cpu",)
     capabilities = MODEL_CAPABILITIES | {
-        *("buffers", "jump", "state", "loop", "accumulate", "skip_nonfinite")
+        *("averaged_model", "buffers", "jump", "state", "loop", "accumulate", "skip_nonfinite")
     }
     conventions = Conventions(float_buffers="averaged", other_buffers="kept", clock="batch")
 

@@ -36,6 +36,7 @@ def _averages(optimizer: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
 def _compiled(layer: Any, optimizer: Any, loss: Any) -> Any:
     model = keras.Sequential([keras.Input((5, 2)), layer])
     model.compile(optimizer, loss, run_eagerly=True)
+    # As BackupAndRestore does before it loads.
     model.optimizer.build(model.trainable_variables)
     return model
 
@@ -75,7 +76,7 @@ class KerasEma(EmaAdapter[KerasModel]):
     packages = ("keras", "tensorflow")
     capabilities = (
         *("tied", "half", "float64", "complex", "state", "swap", "managed_swap"),
-        *("loop", "accumulate", "skip_nonfinite"),
+        *("loop", "accumulate", "skip_nonfinite", "validation"),
     )
     conventions = Conventions(
         start="zeros", frozen="untracked", clock="batch", write_back_at_end=True
@@ -106,25 +107,37 @@ class KerasEma(EmaAdapter[KerasModel]):
         model = _compiled(dense, optimizer, lambda _, output: output[:, 0, 0])
         variables = {"weight": dense.kernel, "bias": dense.bias}
         live: dict[str, Any] = {}
+        validated: dict[str, Any] = {}
         callbacks = [
+            keras.callbacks.SwapEMAWeights(),
             keras.callbacks.LambdaCallback(
-                on_epoch_end=lambda epoch, logs: live.update(_read(variables))
+                on_epoch_end=lambda epoch, logs: live.update(_read(variables)),
+                on_test_batch_end=lambda batch, logs: validated.update(_read(variables)),
             ),
-            keras.callbacks.ModelCheckpoint(job.folder / _CHECKPOINT, save_weights_only=True),
+            keras.callbacks.ModelCheckpoint(
+                job.folder / "{epoch}.weights.h5", save_weights_only=True
+            ),
         ]
-        if job.resume:
-            model.load_weights(job.folder / _CHECKPOINT)
+        saved = (int(path.name.partition(".")[0]) for path in job.folder.glob("*.weights.h5"))
+        if done := max(saved) if job.resume else 0:
+            model.load_weights(job.folder / f"{done}.weights.h5")
         model.fit(
             job.samples,
             job.samples,
             batch_size=1,
             shuffle=False,
-            initial_epoch=int(sgd.iterations.numpy()) * job.accumulate // len(job.samples),
+            validation_data=(np.zeros_like(job.samples[:1]),) * 2 if job.validate else None,
+            initial_epoch=done,
             epochs=job.epochs,
             callbacks=callbacks,
             verbose=0,
         )
-        return Trained(live=live, average=_read(_averages(sgd, variables)), final=_read(variables))
+        return Trained(
+            live=live,
+            average=_read(_averages(sgd, variables)),
+            final=_read(variables),
+            validated=validated,
+        )
 
 
 def _read(variables: Mapping[str, Any]) -> Arrays:

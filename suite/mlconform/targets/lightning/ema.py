@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint
 from torch import nn
+from torch.utils.data import DataLoader
 
 from mlconform.contracts.ema import Conventions, Job, Schedule, Trained
 from mlconform.contracts.ema.pytorch import (
@@ -57,8 +58,6 @@ class _Probe(_Shell):
     def __init__(self, job: Job) -> None:
         super().__init__(probe_model(job))
         self.job = job
-
-    validation_step = LightningModule.validation_step  # type: ignore[assignment]
 
     def training_step(self, batch: torch.Tensor) -> torch.Tensor | None:
         loss: torch.Tensor = self.net(batch).flatten()[0]
@@ -113,7 +112,7 @@ class LightningEma(TorchAdapter):
     # No `wrappers`: a callback is always handed the bare module.
     capabilities = (MODEL_CAPABILITIES - {"wrappers"}) | {
         *("buffers", "interval", "delay", "state", "swap", "managed_swap"),
-        *("loop", "accumulate", "skip_nonfinite"),
+        *("loop", "accumulate", "skip_nonfinite", "validation"),
     }
     conventions = Conventions(
         float_buffers="averaged", other_buffers="averaged", write_back_at_end=True
@@ -130,15 +129,25 @@ class LightningEma(TorchAdapter):
 
     def train(self, job: Job) -> Trained:
         probe, callback = _Probe(job), _callback(job.schedule)
-        live = {}
+        live: dict[str, Any] = {}
+        validated: dict[str, Any] = {}
         watcher = LambdaCallback(
             on_train_epoch_end=lambda *_: live.update(to_numpy(probe.net.state_dict()))
         )
         saver = ModelCheckpoint(job.folder, "last", enable_version_counter=False)
+        validation = [lambda: validated.update(to_numpy(probe.net.state_dict()))]
         _trainer(
             callbacks=[callback, watcher, saver],
             max_epochs=job.epochs,
             accumulate_grad_batches=job.accumulate,
-        ).fit(probe, probe_loader(job), ckpt_path=job.folder / "last.ckpt" if job.resume else None)
+            limit_val_batches=1.0 if job.validate else 0,
+        ).fit(
+            probe,
+            probe_loader(job),
+            DataLoader(validation, batch_size=None),  # type: ignore[arg-type]
+            ckpt_path=job.folder / "last.ckpt" if job.resume else None,
+        )
         final = to_numpy(probe.net.state_dict())
-        return Trained(live=live, average=to_numpy(_average(callback)), final=final)
+        return Trained(
+            live=live, average=to_numpy(_average(callback)), final=final, validated=validated
+        )

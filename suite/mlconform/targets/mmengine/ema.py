@@ -10,16 +10,14 @@ from typing import Any
 
 # Its runner would take a GPU by itself, and this target declares the CPU.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-# Its checkpoints hold objects of its own, and it predates torch's stricter default.
-os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
 
 import torch
 from mmengine.hooks import EMAHook
 from mmengine.model import BaseModel
-from mmengine.runner import Runner
+from mmengine.runner import Runner, load_state_dict
 from torch.utils.data import DataLoader
 
-from mlconform.contracts.ema import Conventions, Job, Schedule, Trained
+from mlconform.contracts.ema import Arrays, Conventions, Job, Schedule, Trained
 from mlconform.contracts.ema.pytorch import (
     MODEL_CAPABILITIES,
     TorchAdapter,
@@ -43,6 +41,11 @@ def _runner(model: Any, folder: Path | str, **options: Any) -> Any:
     )
 
 
+def _validation() -> dict[str, Any]:
+    loader: DataLoader[Any] = DataLoader([[0]])  # type: ignore[arg-type]
+    return {"val_dataloader": loader, "val_evaluator": [], "val_cfg": {}}
+
+
 class _Evaluation(BaseModel):
     def __init__(self, function: Callable[[], None]) -> None:
         super().__init__()
@@ -58,8 +61,12 @@ class _Probe(BaseModel):
         super().__init__()
         linear = probe_model(job)
         self.weight, self.bias = linear.weight, linear.bias
+        self.validated: Arrays | None = None
 
     def forward(self, batch: torch.Tensor, mode: str = "") -> Any:
+        if mode == "predict":
+            self.validated = to_numpy(self.state_dict())
+            return [{}]
         return {"loss": torch.nn.functional.linear(batch, self.weight, self.bias).flatten()[0]}
 
 
@@ -87,17 +94,13 @@ class MmengineAverage(TorchAverage):
     def load(self, folder: Path) -> None:
         checkpoint = torch.load(folder / "last.pth", weights_only=True)
         self.hook.after_load_checkpoint(self.runner, checkpoint)
+        load_state_dict(self.model.module, checkpoint["state_dict"])
         self.runner.iter = checkpoint["iter"]
 
     def evaluate(self, function: Callable[[], None]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             runner = _runner(
-                _Evaluation(function),
-                folder,
-                val_dataloader=DataLoader([[0]]),  # type: ignore[arg-type]
-                val_evaluator=[],
-                val_cfg={},
-                custom_hooks=[self.hook],
+                _Evaluation(function), folder, custom_hooks=[self.hook], **_validation()
             )
             runner.val_loop.run()
 
@@ -106,7 +109,8 @@ class MmengineEma(TorchAdapter):
     packages = ("mmengine", "torch")
     devices = ("cpu",)
     capabilities = MODEL_CAPABILITIES | {
-        *("buffers", "interval", "delay", "state", "swap", "managed_swap", "loop", "accumulate")
+        *("buffers", "interval", "delay", "state", "swap", "managed_swap"),
+        *("loop", "accumulate", "validation"),
     }
     conventions = Conventions(float_buffers="copied", other_buffers="copied", clock="batch")
 
@@ -130,6 +134,9 @@ class MmengineEma(TorchAdapter):
             train_cfg={"by_epoch": True, "max_epochs": job.epochs},
             custom_hooks=[hook],
             resume=job.resume,
+            **(_validation() if job.validate else {}),
         ).train()
         average = hook.ema_model.module.state_dict()
-        return Trained(live=to_numpy(model.state_dict()), average=to_numpy(average))
+        return Trained(
+            live=to_numpy(model.state_dict()), average=to_numpy(average), validated=model.validated
+        )

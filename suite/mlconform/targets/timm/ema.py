@@ -26,6 +26,10 @@ class TimmAverage(TorchAverage):
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return dict(self.ema.module.state_dict())
 
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        outputs: torch.Tensor = self.ema(inputs)
+        return outputs
+
     def save(self, folder: Path) -> None:
         torch.save(self.ema.state_dict(), folder / "ema.pt")
 
@@ -35,7 +39,7 @@ class TimmAverage(TorchAverage):
 
 class TimmEma(TorchAdapter):
     packages = ("timm", "torch")
-    capabilities = MODEL_CAPABILITIES | {"buffers", "state"}
+    capabilities = MODEL_CAPABILITIES | {"averaged_model", "buffers", "state"}
     conventions = Conventions(
         float_buffers="averaged", other_buffers="copied", rounding="stochastic"
     )

@@ -26,6 +26,11 @@ class SwaAverage(TorchAverage):
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return self.ema.module.state_dict()
 
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        """It is a module like any other, which the user puts into evaluation mode."""
+        outputs: torch.Tensor = self.ema.eval()(inputs)
+        return outputs
+
     def save(self, folder: Path) -> None:
         torch.save(self.ema.state_dict(), folder / "ema.pt")
 
@@ -35,7 +40,7 @@ class SwaAverage(TorchAverage):
 
 class TorchSwaEma(TorchAdapter):
     packages = ("torch",)
-    capabilities = MODEL_CAPABILITIES | {"buffers", "state"}
+    capabilities = MODEL_CAPABILITIES | {"averaged_model", "buffers", "state"}
     conventions = Conventions(float_buffers="copied", other_buffers="copied")
 
     def decay_at(self, call: int, schedule: Schedule) -> float:

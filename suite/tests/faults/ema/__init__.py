@@ -17,6 +17,8 @@ class ConstantEma(ReferenceEma):
 
 # Early in a ramp the average is almost the live weights, which hides much. So try both.
 SCHEDULES = {"ramp": ReferenceEma, "constant": ConstantEma}
+# For a fault that no schedule can hide, the ramp is enough.
+ONE_SCHEDULE = {"schedules": ["ramp"]}
 
 
 def fault(requirement, *cases, schedules=tuple(SCHEDULES), **declarations):

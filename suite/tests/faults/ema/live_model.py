@@ -2,6 +2,7 @@ import torch
 
 from faults import plant
 from faults.ema import PerTensor, fault
+from mlconform.contracts.ema.harness.model_tensors import WRAPPERS
 from mlconform_reference.ema import ModelEma
 from toys.sound import ToyAverage, WithPretendGpu
 
@@ -74,7 +75,7 @@ class ClonesWithoutDetaching(ModelEma):
         self._average |= {name: tensor.clone() for name, tensor in model.named_parameters()}
 
 
-@fault("EMA-18")
+@fault("EMA-18", *WRAPPERS, *(f"{wrapper}-later" for wrapper in WRAPPERS))
 class PassesOverUnknownNames:
     def average(self, model, schedule):
         class ByName(PerTensor):

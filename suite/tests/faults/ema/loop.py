@@ -4,7 +4,7 @@ from faults.ema import fault
 from mlconform_reference.ema import EmaHook, Priority
 
 
-@fault("EMA-21")
+@fault("EMA-21", "default")
 class ResumesTrainingFromTheAverage(EmaHook):
     was_loaded = False
 
@@ -27,7 +27,7 @@ class StartsTheAverageAgainFromTheWeights(ResumesTrainingFromTheAverage):
         self.was_loaded = False
 
 
-@fault("EMA-21")
+@fault("EMA-21", "default")
 class TrainsAgainFromScratch:
     def train(self, job):
         folder = job.folder / str(job.resume)
@@ -55,7 +55,7 @@ class AlsoUpdatesAfterEachEpoch(EmaHook):
         self.ema.update()
 
 
-@fault("EMA-28")
+@fault("EMA-28", "accumulate", "skipped-step")
 @fault("EMA-27", "accumulate")
 class TicksOnBatches(OnEveryBatch):
     pass

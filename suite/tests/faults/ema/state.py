@@ -1,5 +1,8 @@
-from faults.ema import fault
+import contextlib
+
+from faults.ema import ONE_SCHEDULE, fault
 from mlconform.contracts.ema import Conventions
+from mlconform.targets.reference.ema import ReferenceAverage
 from mlconform_reference.ema import ModelEma
 
 
@@ -12,6 +15,7 @@ class SavesNoCounters(ModelEma):
 
 @fault(
     "EMA-20",
+    *("warm-up", "interval", "delay", "before-the-first-call", "plateau", "stochastic"),
     conventions=Conventions(
         float_buffers="averaged", other_buffers="copied", rounding="stochastic"
     ),
@@ -75,3 +79,29 @@ class TakesTheCounterBeforeItChecks(ModelEma):
     def load_state_dict(self, state):
         self._updates = state["updates"]
         super().load_state_dict(state)
+
+
+@fault("EMA-18", "data_parallel-load", "compile-load", **ONE_SCHEDULE)
+class StoresTheWrappersNames(LoadsWhateverFits):
+    def stored_names(self):
+        return dict(zip(self._model.state_dict(), self._average, strict=True))
+
+    def state_dict(self):
+        average = {stored: self._average[name] for stored, name in self.stored_names().items()}
+        return {"average": average}
+
+    def load_state_dict(self, state):
+        names = self.stored_names()
+        known = {names[name]: mean for name, mean in state["average"].items() if name in names}
+        super().load_state_dict({"average": known})
+
+
+@fault("EMA-37", **ONE_SCHEDULE)
+class StartsAfreshIfTheLoadFails:
+    def average(self, model, schedule):
+        class Forgiving(ReferenceAverage):
+            def load(self, folder):
+                with contextlib.suppress(OSError, RuntimeError):
+                    super().load(folder)
+
+        return Forgiving(super().average(model, schedule).ema, schedule)

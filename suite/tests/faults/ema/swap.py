@@ -2,7 +2,7 @@ import contextlib
 
 import torch
 
-from faults.ema import fault
+from faults.ema import ONE_SCHEDULE, fault
 from mlconform_reference.ema import ModelEma
 
 
@@ -103,3 +103,23 @@ class StaysPausedAfterAnException(PausesDuringEvaluation):
         with super().swapped():
             yield
         self.is_paused = False
+
+
+@fault("EMA-24", "float32", **ONE_SCHEDULE)
+class RestoresByAssigningNewParameters(ModelEma):
+    @contextlib.contextmanager
+    def swapped(self):
+        backup = {name: live.clone() for name, live in self._model.state_dict().items()}
+        self._copy_to_model()
+        yield
+        self._model.load_state_dict(backup, assign=True)
+
+
+@fault("EMA-34", **ONE_SCHEDULE)
+class SavesWhateverItHolds(Exchanges):
+    pass
+
+
+@fault("EMA-35", **ONE_SCHEDULE)
+class SwapsInTheInitialWeights(Exchanges):
+    pass

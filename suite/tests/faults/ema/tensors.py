@@ -1,6 +1,8 @@
+import itertools
+
 import torch
 
-from faults.ema import PerTensor, fault
+from faults.ema import ONE_SCHEDULE, PerTensor, fault
 from mlconform.contracts.ema import Conventions
 from mlconform_reference.ema import ModelEma
 
@@ -24,11 +26,31 @@ class LosesTheLastChunksRemainder(PerTensor):
         super().blend_floats(average[whole], live[whole], decay)
 
 
+@fault("EMA-36", "frozen", **ONE_SCHEDULE)
 @fault("EMA-07", "frozen")
 class PairsAllAveragesWithTrainableWeights(PerTensor):
     def pairs(self, tensors):
         trainable = [tensor for tensor in tensors if tensor.requires_grad]
         return list(zip(self._average.values(), trainable, strict=False))
+
+
+@fault("EMA-07", "similar-names", **ONE_SCHEDULE)
+class RemovesTheDotsFromNames(PerTensor):
+    def pairs(self, tensors):
+        short = (name.replace(".", "") for name in self._average)
+        return dict(zip(short, super().pairs(tensors), strict=True)).values()
+
+
+@fault(
+    "EMA-36",
+    "unfrozen",
+    **ONE_SCHEDULE,
+    conventions=Conventions(frozen="kept", float_buffers="averaged"),
+)
+class ListsTheTrainableParametersOnce(PerTensor):
+    def pairs(self, tensors):
+        trainable = vars(self).setdefault("trainable", [each.requires_grad for each in tensors])
+        return itertools.compress(super().pairs(tensors), trainable)
 
 
 @fault("EMA-08")
@@ -59,6 +81,7 @@ class WalksOnlyParameters(PerTensor):
         return [pair for pair in super().pairs(tensors) if isinstance(pair[1], torch.nn.Parameter)]
 
 
+@fault("EMA-36", "replaced", **ONE_SCHEDULE)
 @fault("EMA-09", "rebound")
 class CachesTheLiveTensors(PerTensor):
     def pairs(self, tensors):

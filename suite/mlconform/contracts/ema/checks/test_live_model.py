@@ -2,22 +2,30 @@
 
 from mlconform.checking import (
     Device,
+    NotApplicable,
     Violation,
     assert_close,
     assert_identical,
     call,
     case,
     each,
+    holds,
+    is_close,
     refuses,
     require,
     requirement,
 )
 from mlconform.contracts.ema.harness.average_under_test import Subject
 from mlconform.contracts.ema.harness.ema import Ema
-from mlconform.contracts.ema.harness.model_tensors import every_role, layer, parameter
+from mlconform.contracts.ema.harness.model_tensors import (
+    WRAPPERS,
+    every_role,
+    frozen,
+    layer,
+    parameter,
+)
 from mlconform.contracts.ema.protocol import Schedule, Tensor, Wrapper
 
-WRAPPERS = ("data_parallel", "ddp", "compile")
 FIRST, MIDDLE, LAST = (parameter(name, (4,)) for name in ("first", "middle", "last"))
 
 
@@ -93,7 +101,7 @@ def test_keeps_no_autograd_graph(ema: Ema, device: Device) -> None:
         raise Violation(f"{subject.when}: an autograd graph that reaches the live weights is alive")
 
 
-@requirement("EMA-18", *each("wrapper", WRAPPERS))
+@requirement("EMA-18", *each("wrapper", WRAPPERS), shares="wrappers")
 def test_works_through_a_wrapper_or_raises(ema: Ema, device: Device, wrapper: Wrapper) -> None:
     ema.build(every_role(), Schedule(0.9), device).advance(blends=3)
     model = ema.model(every_role(), device)
@@ -101,7 +109,11 @@ def test_works_through_a_wrapper_or_raises(ema: Ema, device: Device, wrapper: Wr
     refuses(lambda: ema.attach(model, Schedule(0.9), plain=every_role()).follow(blends=3))
 
 
-@requirement("EMA-18", *(case(f"{wrapper}-later", wrapper=wrapper) for wrapper in WRAPPERS))
+@requirement(
+    "EMA-18",
+    *(case(f"{wrapper}-later", wrapper=wrapper) for wrapper in WRAPPERS),
+    shares="wrappers",
+)
 def test_works_or_raises_when_wrapped_later(ema: Ema, device: Device, wrapper: Wrapper) -> None:
     subject = ema.build(every_role(), Schedule(0.9), device, plain=every_role())
     subject.advance(blends=1)
@@ -136,6 +148,47 @@ def test_never_mixes_up_reordered_tensors(ema: Ema, device: Device) -> None:
     subject.advance(blends=2)
     subject.model.restructure([LAST, FIRST, MIDDLE])
     refuses(lambda: subject.follow(blends=2))
+
+
+@requirement("EMA-36", case("replaced"))
+def test_follows_a_replaced_parameter_or_raises(ema: Ema, device: Device) -> None:
+    tensors = [FIRST, MIDDLE, LAST]
+    subject = ema.build(tensors, Schedule(0.9), device, plain=tensors)
+    subject.advance(blends=2)
+    subject.model.restructure([FIRST, LAST])
+    subject.model.restructure(tensors)
+    refuses(lambda: subject.follow(blends=2))
+
+
+@requirement(
+    "EMA-36",
+    case("unfrozen", before=frozen("first", (4,)), after=FIRST),
+    case("frozen", before=FIRST, after=frozen("first", (4,))),
+)
+def test_follows_a_change_of_role_or_raises(
+    ema: Ema, device: Device, before: Tensor, after: Tensor
+) -> None:
+    subject = ema.build([before, MIDDLE, LAST], Schedule(0.9), device)
+    if not holds(lambda: subject.follow(blends=2)):
+        raise NotApplicable("It is wrong before the change, which EMA-01 or EMA-07 reports.")
+    state = subject.model.training_state()
+    subject.model.restructure([after, MIDDLE, LAST])
+    if is_close(got=subject.model.training_state(), expected=state, tolerance=0.0):
+        raise NotApplicable(
+            "Model.training_state() does not show that restructure() changes roles."
+        )
+
+    def go_on() -> None:
+        # Where the tensor's average starts, and whether it goes on once frozen, is left open.
+        subject.oracle.policies["first"] = "untracked"
+        subject.oracle.expected.pop("first", None)
+        subject.follow(blends=1)
+        if after.role == "parameter":
+            subject.oracle.policies["first"] = "averaged"
+            subject.anchor()
+        subject.follow(blends=2)
+
+    refuses(go_on)
 
 
 def assert_on_device(subject: Subject, when: str) -> None:

@@ -1,7 +1,6 @@
 """The hook in the framework's own training loop."""
 
 import dataclasses
-import math
 from typing import get_args
 
 import numpy as np
@@ -9,44 +8,32 @@ import numpy as np
 from mlconform.checking import (
     Arrays,
     Device,
+    ForAll,
     NotApplicable,
-    Raised,
+    Scenario,
     Vacuous,
     Violation,
     assert_close,
-    assert_present,
     case,
     is_close,
     require,
     requirement,
 )
 from mlconform.contracts.ema.harness.ema import Ema
-from mlconform.contracts.ema.oracles.recurrence import rounding_error
+from mlconform.contracts.ema.harness.jobs import describe, job_with, probe_tensors
+from mlconform.contracts.ema.harness.scenario_features import (
+    blaming_combinations,
+    given,
+    refusal_allowed,
+)
 from mlconform.contracts.ema.oracles.training_loop import Simulated, simulate
 from mlconform.contracts.ema.protocol import Clock, Conventions, Job, Schedule
-from mlconform_fixtures.datasets import constant_samples, random_samples
+from mlconform_fixtures.datasets import constant_samples
 
 SIX_STEP_LIVE = {"weight": np.full((1, 2), -15.82969), "bias": np.full(1, -16.82969)}
 # Ignoring the decay moves EasyCV's result by only 1.4e-4.
 SIX_STEP_TOLERANCE = 2e-5
-
-
-def job_with(
-    ema: Ema, device: Device, schedule: Schedule, blends: int, batches: int = 4, accumulate: int = 1
-) -> Job:
-    """A job that is long enough for `blends` real updates."""
-    ticks_per_epoch = 1 if ema.conventions.clock == "epoch" else batches // accumulate
-    return Job(
-        schedule=schedule,
-        device=device,
-        folder=ema.folder(),
-        samples=random_samples(batches),
-        epochs=math.ceil(ema.decays(schedule).calls_for(blends) / ticks_per_epoch),
-        weight=0.5,
-        bias=0.25,
-        learning_rate=0.125,
-        accumulate=accumulate,
-    )
+DELAYS = {"delay": 5, "delay-of-one": 1, "delay-of-an-epoch": 4}
 
 
 def assert_average_by_clock(ema: Ema, job: Job, clock: Clock, plain: Job | None = None) -> None:
@@ -134,68 +121,83 @@ def test_does_not_tick_on_skipped_steps(ema: Ema, device: Device) -> None:
     assert_average_by_clock(ema, job, "step", plain)
 
 
-def between_runs(weights: Arrays, job: Job) -> Arrays:
-    """Two runs of one job do the same arithmetic, so rounding does not add up between them."""
-    return {
-        name: rounding_error("float32", np.abs(values) + job.learning_rate)
-        for name, values in weights.items()
-    }
+@requirement("EMA-28", case("scenarios", needs=["skip_nonfinite"]), seconds=0.3)
+def test_skips_steps_with_any_features(ema: Ema, device: Device, for_all: ForAll) -> None:
+    require_a_finer_clock_than_epochs(ema)
+
+    def run(scenario: Scenario) -> None:
+        job = scenario_job(ema, device, scenario)
+        windows = job.samples.reshape(4, -1)
+        windows[[0, 1] if "first-steps" in scenario else [1, 3]] = np.nan
+        job = dataclasses.replace(job, skip_nonfinite=True, epochs=2 * job.epochs)
+        scenario.step(f"Train for {job.epochs} epochs with {describe(job)}.")
+        assert_trains_as_declared(ema, job, "step")
+
+    features = [*given(ema, "delay", "delay"), *given(ema, "interval", "interval"), "first-steps"]
+    if ema.conventions.clock == "step":
+        features += given(ema, "accumulate", "accumulate")
+    for_all.scenarios(blaming_combinations(run, judged_alone=()), features)
 
 
-def job_that_shows_a_lost_average(ema: Ema, device: Device) -> Job:
-    """Early in a ramp the average forgets so quickly that losing it would leave no trace."""
-    for blends in (2**power for power in range(2, 12)):
-        job = job_with(ema, device, Schedule(0.99), blends, batches=2)
-        saved = ema.simulate(dataclasses.replace(job, epochs=job.epochs - 1))
-        due = ema.simulate(job)
-        decays = map(ema.decays(job.schedule).at, range(saved.ticks + 1, due.ticks + 1))
-        remembered = math.prod(decay for decay in decays if decay is not None)
-        lags = {name: abs(saved.average[name] - saved.live[name]) for name in saved.average}
-        tolerance = between_runs(due.live, job)
-        if any((remembered * lag > 4 * tolerance[name]).any() for name, lag in lags.items()):
-            return job
-    raise Vacuous("No run of up to 2048 updates would show that the average was lost.")
+def scenario_job(ema: Ema, device: Device, scenario: Scenario) -> Job:
+    """Four steps per epoch."""
+    delay = next((calls for name, calls in DELAYS.items() if name in scenario), 0)
+    accumulate = 2 if "accumulate" in scenario else 1
+    # Whether the calls of the first window are copies is not at issue, so forget the start.
+    decay, blends = (0.5, 24) if accumulate > 1 and ema.conventions.clock == "batch" else (0.9, 4)
+    schedule = Schedule(decay, 3 if "interval" in scenario else 1, delay)
+    job = job_with(ema, device, schedule, blends, 4 * accumulate, accumulate)
+    return dataclasses.replace(job, validate="validation" in scenario)
 
 
-@requirement("EMA-21")
-def test_resumes_with_both_sets_of_weights(ema: Ema, device: Device) -> None:
-    job = job_that_shows_a_lost_average(ema, device)
-    unbroken = ema.train(dataclasses.replace(job, folder=ema.folder()))
-    ema.train(dataclasses.replace(job, epochs=job.epochs - 1))
-    # Other initial weights, so that starting afresh cannot pass for resuming.
-    resumed = ema.train(dataclasses.replace(job, resume=True, weight=-3.0, bias=-3.0))
-    for part, got, expected in (
-        ("live model", resumed.live, unbroken.live),
-        ("average", resumed.average, unbroken.average),
+def assert_trains_as_declared(ema: Ema, job: Job, clock: Clock) -> None:
+    due, trained = ema.simulate(job, clock), ema.train(job)
+    final = due.average if ema.conventions.write_back_at_end else due.live
+    # A swap that is merely inexact is EMA-24's to report.
+    tolerance = {name: (1 + 3 * job.validate) * bound for name, bound in due.tolerance.items()}
+    # With one update per epoch, validation may come before that update or after it.
+    validated = due.average if job.validate and clock != "epoch" else {}
+    for got, expected, part in (
+        (trained.live, due.live, "live model"),
+        (trained.average, due.average, "average"),
+        (trained.validated, validated, "model in the last validation"),
+        (trained.final, final, "model once training has returned"),
     ):
-        assert_close(
-            got=got,
-            expected=probe_tensors(expected),
-            tolerance=between_runs(probe_tensors(expected), job),
-            when=f"of the {part}, resumed after epoch {job.epochs - 1} of {job.epochs}, "
-            "compared with an uninterrupted run",
-        )
+        when = f"of the {part}, after {job.epochs} epochs and {due.ticks} expected calls"
+        assert_close(got=got or {}, expected=expected, tolerance=tolerance, when=when)
 
 
-def probe_tensors(arrays: Arrays) -> Arrays:
-    assert_present(got=arrays, expected=SIX_STEP_LIVE, when="after training")
-    return {name: arrays[name] for name in SIX_STEP_LIVE}
+@requirement("EMA-33", case("loop-scenarios", needs=["loop"]), seconds=0.3)
+def test_features_work_together_in_the_loop(ema: Ema, device: Device, for_all: ForAll) -> None:
+    def run(scenario: Scenario) -> None:
+        job = scenario_job(ema, device, scenario)
+        scenario.step(f"Train for {job.epochs} epochs with {describe(job)}.")
+        with refusal_allowed():
+            assert_trains_as_declared(ema, job, ema.conventions.clock)
+
+    features = [
+        given(ema, "delay", *DELAYS),
+        *given(ema, "interval", "interval"),
+        *given(ema, "accumulate", "accumulate"),
+        *given(ema, "validation", "validation"),
+    ]
+    for_all.scenarios(blaming_combinations(run, ["delay", "interval", "accumulate"]), features)
 
 
-@requirement("EMA-29")
-def test_keeps_the_trained_weights_if_it_never_started(ema: Ema, device: Device) -> None:
+@requirement("EMA-29", case("default", runs=10), case("ends-with-the-delay", runs=1))
+def test_keeps_the_trained_weights_if_it_never_started(ema: Ema, device: Device, runs: int) -> None:
     control = job_with(ema, device, Schedule(0.9, delay=1), blends=2)
     ema.train(control)
-    delay = 10 * control.epochs * len(control.samples)
+    ticks = ema.simulate(control).ticks
+    delay = runs * ticks
     job = dataclasses.replace(control, schedule=Schedule(0.9, delay=delay), folder=ema.folder())
+    if runs == 1 and ema.decays(job.schedule).next_update(after=0)[0] <= ticks:
+        raise NotApplicable("The adapter's decay_at() updates before the delay has ended.")
     # Whatever it declares, no write-back may happen.
     due = simulate(job, Conventions(), lambda call: None, "step")
-    try:
+    # If it raises, no weights are seen, which is neither a pass nor a failure.
+    with refusal_allowed():
         trained = ema.train(job)
-    except Raised as error:
-        # No weights were seen, so this is neither a pass nor a failure.
-        last_line = str(error).splitlines()[-1]
-        raise NotApplicable(f"It raises on a delay longer than the run: {last_line}") from error
     assert_close(
         got=trained.final or {},
         expected=due.live,

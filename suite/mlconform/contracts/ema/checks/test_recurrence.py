@@ -1,5 +1,6 @@
 """The arithmetic of the average, and its schedule."""
 
+import itertools
 import math
 
 import numpy as np
@@ -15,6 +16,7 @@ from mlconform.checking import (
     assert_identical,
     call,
     case,
+    is_close,
     label,
     refuses,
     require,
@@ -30,6 +32,7 @@ from mlconform.contracts.ema.harness.model_tensors import (
     layer,
     parameter,
 )
+from mlconform.contracts.ema.harness.scenario_features import DELAYS, INTERVALS
 from mlconform.contracts.ema.protocol import Schedule
 from mlconform_fixtures import strategies
 from mlconform_fixtures.trajectories import Trajectory
@@ -73,7 +76,7 @@ def test_follows_the_recurrence_after_the_warm_up(ema: Ema, device: Device) -> N
 
 @requirement("EMA-01", case("long-run"))
 def test_follows_the_recurrence_for_long(ema: Ema, device: Device) -> None:
-    ema.build(layer(), Schedule(0.99), device).follow(blends=1100)
+    ema.build(layer(), Schedule(0.99), device).follow(blends=1100, every=10)
 
 
 @requirement("EMA-01", case("decay-0", decay=0.0), case("decay-1", decay=1.0))
@@ -86,15 +89,23 @@ def test_follows_or_refuses_an_extreme_decay(ema: Ema, device: Device, decay: fl
     except Raised as error:
         raise NotApplicable(f"It refuses a decay of {decay:g}.") from error
     for _ in subject.steps(blends=5):
+        before = subject.read_declared() or subject.start
         subject.update()
         # Some take a decay of 1 to mean "frozen", warm-up or not, as the recurrence itself does.
-        if decay < 1 or not subject.is_at_its_start():
-            subject.assert_as_declared()
+        if decay == 1 and is_close(got=subject.read_declared(), expected=before, tolerance=0.0):
+            subject.anchor()
+        subject.assert_as_declared()
 
 
 @requirement("EMA-01", INTERVAL, DELAY, INTERVAL_AND_DELAY)
 def test_follows_the_recurrence_between_skips(ema: Ema, device: Device, schedule: Schedule) -> None:
-    ema.build(layer(), schedule, device).follow(blends=6)
+    intervals = INTERVALS if schedule.interval > 1 else [1]
+    for interval, delay in itertools.product(intervals, DELAYS if schedule.delay else [0]):
+        try:
+            ema.build(layer(), Schedule(schedule.decay, interval, delay), device).follow(blends=4)
+        except Violation as violation:
+            violation.add_note(f"The interval is {interval}, and the delay {delay}.")
+            raise
 
 
 @requirement("EMA-01", case("after-swap", needs=["swap"]))

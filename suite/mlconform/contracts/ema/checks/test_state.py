@@ -1,19 +1,23 @@
 """Saving the average, and loading it."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 
 from mlconform.checking import (
     Device,
     NotApplicable,
+    Raised,
     Violation,
     assert_close,
     assert_identical,
     case,
     holds,
+    is_close,
     refuses,
     requirement,
 )
-from mlconform.contracts.ema.harness.average_under_test import Subject
 from mlconform.contracts.ema.harness.ema import Ema
 from mlconform.contracts.ema.harness.model_tensors import (
     FLOAT64_AND_HALF,
@@ -22,31 +26,10 @@ from mlconform.contracts.ema.harness.model_tensors import (
     layer,
     parameter,
 )
-from mlconform.contracts.ema.oracles.recurrence import rounding_error
-from mlconform.contracts.ema.protocol import Schedule, Tensor
+from mlconform.contracts.ema.harness.twins import Twins
+from mlconform.contracts.ema.protocol import Schedule, Tensor, Wrapper
 
 FIRST, LAST = parameter("first", (4,)), parameter("last", (4,))
-
-
-def assert_go_on_alike(restored: Subject, unbroken: Subject, blends: int) -> None:
-    """Both do the same arithmetic, so even half precision agrees to float32's rounding."""
-    saved_at = unbroken.calls
-    for step in unbroken.steps(blends):
-        values = unbroken.next_values()
-        unbroken.update(values)
-        restored.update(values)
-        expected = unbroken.read_declared()
-        assert_close(
-            got=restored.read_declared(),
-            expected=expected,
-            tolerance={
-                name: (step + 1) * rounding_error("float32", array, values[name])
-                for name, array in expected.items()
-            },
-            when=f"{restored.when}, restored after update {saved_at}, compared with an "
-            "uninterrupted run",
-        )
-    unbroken.require_lag()
 
 
 @requirement(
@@ -61,7 +44,7 @@ def test_continues_from_an_early_save(ema: Ema, device: Device, schedule: Schedu
         unbroken = ema.build(every_role(), schedule, device)
         for _ in range(calls):
             unbroken.update()
-        assert_go_on_alike(ema.restored(unbroken), unbroken, blends=3)
+        Twins(ema.restored(unbroken), unbroken).follow(blends=3)
 
 
 @requirement("EMA-20", case("before-the-first-call"))
@@ -69,7 +52,7 @@ def test_continues_from_a_save_at_the_start(ema: Ema, device: Device) -> None:
     if ema.conventions.start is None:
         raise NotApplicable("It has no average before the first update.")
     unbroken = ema.build(every_role(), Schedule(0.9), device)
-    assert_go_on_alike(ema.restored(unbroken), unbroken, blends=3)
+    Twins(ema.restored(unbroken), unbroken).follow(blends=3)
 
 
 @requirement("EMA-20", case("plateau"))
@@ -77,7 +60,7 @@ def test_continues_from_a_late_save_twice_over(ema: Ema, device: Device) -> None
     unbroken = ema.build(every_role(), Schedule(0.99), device)
     unbroken.settle()
     unbroken.advance(blends=3)
-    assert_go_on_alike(ema.restored(ema.restored(unbroken)), unbroken, blends=3)
+    Twins(ema.restored(ema.restored(unbroken)), unbroken).follow(blends=3)
 
 
 @requirement("EMA-20", case("stochastic", needs=["half"]))
@@ -110,7 +93,7 @@ def test_keeps_its_precision(ema: Ema, device: Device, dtype: str) -> None:
     assert_identical(got=restored.read(), expected=saved, when="after save and load")
     # What a user reads may be rounded from a more precise average, whose loss shows only later.
     if dtype in HALF and ema.conventions.rounding == "nearest" and resumes_in_float32(ema, device):
-        assert_go_on_alike(restored, unbroken, blends=3)
+        Twins(restored, unbroken).follow(blends=3)
 
 
 def resumes_in_float32(ema: Ema, device: Device) -> bool:
@@ -118,7 +101,7 @@ def resumes_in_float32(ema: Ema, device: Device) -> bool:
     unbroken = ema.build(layer(), Schedule(0.5), device)
     unbroken.settle()
     unbroken.advance(blends=5)
-    return holds(lambda: assert_go_on_alike(ema.restored(unbroken), unbroken, blends=3))
+    return holds(lambda: Twins(ema.restored(unbroken), unbroken).follow(blends=3))
 
 
 @requirement(
@@ -146,3 +129,61 @@ def test_refuses_the_state_of_another_model(ema: Ema, device: Device, other: lis
 
     assert_identical(got=subject.read(), expected=before, when="after a refused load")
     subject.follow(blends=2)
+
+
+@requirement(
+    "EMA-18",
+    *(case(f"{name}-load", needs=["state"], wrapper=name) for name in ("data_parallel", "compile")),
+    shares="wrappers",
+)
+def test_loads_across_a_wrapper_or_raises(ema: Ema, device: Device, wrapper: Wrapper) -> None:
+    def load(saved_in: Wrapper | None, loaded_in: Wrapper | None) -> None:
+        saver = ema.build(layer(), Schedule(0.9), device, wrapper=saved_in)
+        saver.advance(blends=2)
+        loader = ema.stranger(saver, loaded_in)
+        loader.load(ema.saved(saver))
+        when = f"after a save with {saved_in or 'no wrapper'} and a load with {loaded_in or 'none'}"
+        assert_close(got=loader.read(), expected=saver.read_declared(), tolerance=0.01, when=when)
+
+    if not holds(lambda: load(None, None)):
+        raise NotApplicable("It does not load without a wrapper either, which EMA-20 reports.")
+    refuses(lambda: load(wrapper, None))
+    refuses(lambda: load(None, wrapper))
+
+
+@requirement("EMA-34")
+def test_a_save_during_a_swap_mixes_nothing_up(ema: Ema, device: Device) -> None:
+    saver = ema.build(layer(), Schedule(0.9), device)
+    saver.advance(blends=3)
+    saver.model.write(live := saver.next_values())
+    control, loader, folder = ema.restored(saver), ema.stranger(saver), ema.folder()
+    saver.evaluate(lambda: None)
+    try:
+        saver.evaluate(lambda: saver.save(folder))
+    except Raised:
+        return
+    loader.load(folder)
+    when = "loaded from a save during a swap, compared with a save before it"
+    average = control.read_declared()
+    assert_close(
+        got=loader.read(), expected=average, tolerance=1e-5, when=f"of the average, {when}"
+    )
+    if is_close(got=control.model.read(), expected=live, tolerance=0.0):
+        got = loader.model.read()
+        assert_close(got=got, expected=live, tolerance=1e-5, when=f"of the live model, {when}")
+
+
+@requirement("EMA-37", case("truncated", kept=0.5), case("missing", kept=None))
+def test_never_passes_over_a_damaged_state(ema: Ema, device: Device, kept: float | None) -> None:
+    saver = ema.build(layer(), Schedule(0.9), device)
+    saver.advance(blends=2)
+    intact, folder = ema.restored(saver).read_declared(), ema.saved(saver)
+    for path in filter(Path.is_file, list(folder.rglob("*"))):
+        if kept is None:
+            path.unlink()
+        else:
+            os.truncate(path, int(kept * path.stat().st_size))
+    loader = ema.stranger(saver)
+    if not refuses(lambda: loader.load(folder)):
+        when = f"after a load that raised no error, from files that are {'cut' if kept else 'gone'}"
+        assert_identical(got=loader.read(), expected=intact, when=when)

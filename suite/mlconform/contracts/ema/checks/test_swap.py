@@ -3,10 +3,13 @@
 from mlconform.checking import (
     Arrays,
     Device,
+    NotApplicable,
     Raised,
+    Violation,
     assert_close,
     assert_identical,
     case,
+    is_close,
     refuses,
     require,
     requirement,
@@ -14,6 +17,7 @@ from mlconform.checking import (
 from mlconform.contracts.ema.harness.average_under_test import Subject
 from mlconform.contracts.ema.harness.ema import Ema
 from mlconform.contracts.ema.harness.model_tensors import every_role, layer, tied
+from mlconform.contracts.ema.harness.scenario_features import refusal_allowed
 from mlconform.contracts.ema.oracles.recurrence import rounding_error
 from mlconform.contracts.ema.protocol import Schedule, Tensor
 
@@ -54,14 +58,18 @@ def assert_shows(subject: Subject, seen: Arrays, live: Arrays, average: Arrays, 
 )
 def test_shows_the_average_then_restores(ema: Ema, device: Device, tensors: list[Tensor]) -> None:
     subject = ema.build(tensors, Schedule(0.9), device)
-    seen: list[Arrays] = []
+    lost_before = subject.model.lost_to_the_optimizer()
     # Twice, because a backup that is taken only once is right the first time.
     for swap in ("the first swap", "a later swap"):
         live, average = drift_apart(subject)
-        subject.evaluate(lambda: seen.append(subject.model.read()))
-        assert_shows(subject, seen[-1], live, average, f"during {swap}")
+        assert_shows(subject, subject.weights_in_a_swap(), live, average, f"during {swap}")
         when = f"of the live model, after {swap}"
         assert_identical(got=subject.model.read(), expected=live, when=when)
+        if lost := sorted(subject.model.lost_to_the_optimizer() - lost_before):
+            raise Violation(
+                f"{lost[0]} {when}: it was replaced, frozen or cast, so an optimiser would no "
+                "longer train it as before"
+            )
 
 
 def assert_not_lost(subject: Subject, live: Arrays, average: Arrays, when: str) -> None:
@@ -112,3 +120,20 @@ def test_supports_or_refuses_a_nested_swap(ema: Ema, device: Device) -> None:
     for when, weights in seen.items():
         assert_shows(subject, weights, live, average, when)
     subject.follow(blends=2)
+
+
+@requirement("EMA-35")
+def test_shows_the_trained_weights_during_the_delay(ema: Ema, device: Device) -> None:
+    subject = ema.build(layer(), Schedule(0.9, delay=8), device)
+    for _ in range(3):
+        subject.update()
+    if subject.oracle.blends:
+        raise NotApplicable("The adapter's decay_at() blends during the delay.")
+    live = subject.model.read()
+    with refusal_allowed():
+        seen = subject.weights_in_a_swap()
+    # One that copies now and then during the delay may show its last copy.
+    has_copied = any(subject.decays.at(call) == 0 for call in range(1, subject.calls + 1))
+    if not (has_copied and is_close(got=seen, expected=subject.oracle.expected, tolerance=1e-5)):
+        when = "of the live model, during a swap after 3 calls of a delay of 8"
+        assert_close(got=seen, expected=live, tolerance=1e-5, when=when)

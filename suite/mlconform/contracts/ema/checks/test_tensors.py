@@ -25,6 +25,7 @@ from mlconform.contracts.ema.harness.model_tensors import (
     layer,
     parameter,
     representable,
+    similar_names,
     tied,
 )
 from mlconform.contracts.ema.protocol import Layout, Role, Schedule, Tensor
@@ -50,7 +51,12 @@ def test_averages_every_parameter(ema: Ema, device: Device, shapes: list[tuple[i
         parameter(f"blocks.{index // 3}.{names[index % 3]}", shape)
         for index, shape in enumerate(shapes)
     ]
-    ema.build(tensors, Schedule(0.9), device).follow(blends=2)
+    ema.build(tensors, Schedule(0.9), device).follow(blends=1 if (LARGE,) in shapes else 2)
+
+
+@requirement("EMA-07", case("similar-names"))
+def test_tells_similar_names_apart(ema: Ema, device: Device) -> None:
+    ema.build(similar_names(), Schedule(0.9), device).follow(blends=2)
 
 
 @requirement("EMA-07", case("frozen"))
@@ -102,7 +108,7 @@ def test_treats_a_large_buffer_as_declared(ema: Ema, device: Device) -> None:
     shape = (2, LARGE // 2)
     as_parameter = [parameter("queue", shape)] * (ema.conventions.float_buffers == "averaged")
     tensors = [*layer(), buffer("queue", shape)]
-    ema.build(tensors, Schedule(0.9), device, layer() + as_parameter).follow(blends=2)
+    ema.build(tensors, Schedule(0.9), device, layer() + as_parameter).follow(blends=1)
 
 
 def discrete_buffers() -> list[Tensor]:

@@ -1,6 +1,7 @@
 """The average under test, with an oracle that sees the same updates."""
 
 import contextlib
+import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,6 @@ from mlconform.checking import (
     assert_present,
     call,
     device_names,
-    is_close,
     received,
     require,
     require_methods,
@@ -86,10 +86,6 @@ class Subject:
         average = self.read() if self.oracle.expected else {}
         return {name: average[name] for name in self.oracle.expected if name in average}
 
-    def is_at_its_start(self) -> bool:
-        average = self.read_declared()
-        return bool(average) and is_close(got=self.start, expected=average, tolerance=0.0)
-
     def next_values(self) -> dict[str, Array]:
         values = self.model.values_at(self.calls + 1)
         if not self.oracle.blends:
@@ -153,16 +149,21 @@ class Subject:
     def anchor(self) -> dict[str, Array]:
         """Let the oracle go on from the average as it is, and return that."""
         average = self.read()
-        shapes = {name: self.oracle.expected[name] for name in self.oracle.names("averaged")}
+        shapes = {name: self.start[name] for name in self.oracle.names("averaged")}
         assert_present(got=average, expected=shapes, when=self.when)
         self.oracle.anchor({name: average[name] for name in shapes})
         return average
 
-    def follow(self, blends: int) -> None:
-        """Move the weights, and hold the average against the oracle after every call."""
+    def take_the_place_of(self, other: "Subject") -> None:
+        """After a load of what `other` has saved."""
+        self.calls, self.oracle = other.calls, copy.deepcopy(other.oracle)
+
+    def follow(self, blends: int, every: int = 1) -> None:
+        """Move the weights, and hold the average against the oracle every so many calls."""
         for _ in self.steps(blends):
             self.update()
-            self.assert_as_declared()
+            if self.calls % every == 0:
+                self.assert_as_declared()
         self.require_lag()
 
     def require_lag(self) -> None:
@@ -223,6 +224,15 @@ class Subject:
 
     def load(self, folder: Path) -> None:
         call(self.native.load, folder)
+
+    def predict(self, inputs: Array) -> dict[str, Array]:
+        outputs = call(self.native.predict, inputs.copy())
+        return received({"output": outputs}, "the result of Average.predict()")
+
+    def weights_in_a_swap(self) -> dict[str, Array]:
+        seen: dict[str, Array] = {}
+        self.evaluate(lambda: seen.update(self.model.read()))
+        return seen
 
     def evaluate(self, function: Callable[[], None]) -> None:
         runs: list[None] = []

@@ -1,6 +1,5 @@
 """What a check gets as `ema`: builds models, averages and training runs through the adapter."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Collection, Sequence
@@ -23,7 +22,15 @@ from mlconform.contracts.ema.harness.declarations import Decays
 from mlconform.contracts.ema.harness.live_model import LiveModel
 from mlconform.contracts.ema.harness.model_tensors import draw, representable
 from mlconform.contracts.ema.oracles.training_loop import Simulated, simulate
-from mlconform.contracts.ema.protocol import Clock, EmaAdapter, Job, Schedule, Tensor, Trained
+from mlconform.contracts.ema.protocol import (
+    Clock,
+    EmaAdapter,
+    Job,
+    Schedule,
+    Tensor,
+    Trained,
+    Wrapper,
+)
 from mlconform_fixtures.trajectories import Trajectory
 
 _RANDOM = Trajectory()
@@ -61,8 +68,12 @@ class Ema(Harness[EmaAdapter[Any]]):
         schedule: Schedule,
         device: Device,
         plain: Sequence[Tensor] = (),
+        wrapper: Wrapper | None = None,
     ) -> Subject:
-        return self.attach(self.model(tensors, device), schedule, plain)
+        model = self.model(tensors, device)
+        if wrapper:
+            model.wrap(wrapper)
+        return self.attach(model, schedule, plain)
 
     def _plain_is_as_wrong(
         self, plain: Sequence[Tensor], subject: Subject, name: str, average: Arrays
@@ -104,15 +115,21 @@ class Ema(Harness[EmaAdapter[Any]]):
     def restored(self, original: Subject) -> Subject:
         """Save `original`, and load that into a fresh average of a model with other weights."""
         folder = self.saved(original)
+        fresh = self.stranger(original)
+        fresh.load(folder)
+        fresh.take_the_place_of(original)
+        return fresh
+
+    def stranger(self, original: Subject, wrapper: Wrapper | None = None) -> Subject:
+        """A fresh average of a model like that of `original`, with other weights."""
         other = Trajectory(seed=1)
         tensors = [
-            dataclasses.replace(t, values=draw(other, 0, t.name, t.values.shape, t.dtype))
+            dataclasses.replace(
+                t, values=draw(other, 0, t.tied_to or t.name, t.values.shape, t.dtype)
+            )
             for t in original.model.tensors
         ]
-        fresh = self.build(tensors, original.decays.schedule, original.model.device)
-        fresh.load(folder)
-        fresh.calls, fresh.oracle = original.calls, copy.deepcopy(original.oracle)
-        return fresh
+        return self.build(tensors, original.decays.schedule, original.model.device, wrapper=wrapper)
 
     def decays(self, schedule: Schedule) -> Decays:
         return Decays(self.adapter, schedule)
@@ -122,15 +139,18 @@ class Ema(Harness[EmaAdapter[Any]]):
         return simulate(job, self.conventions, decay_at, clock or self.conventions.clock)
 
     def train(self, job: Job) -> Trained:
-        """Run the job. The result's `final` is always set."""
+        """Run the job. The result's `final` and `validated` are always set."""
         trained = call(self.adapter.train, dataclasses.replace(job, samples=job.samples.copy()))
         if not isinstance(trained, Trained):
             raise ProtocolError(f"train() returned {trained!r}. Return a Trained.")
         if (found := device_names(trained.devices, "Trained.devices")) != {job.device}:
             raise ProtocolError(f"train() was asked for the {job.device}, and ran on {found}.")
         final = trained.live if trained.final is None else trained.final
+        if job.validate and trained.validated is None:
+            raise ProtocolError("train() was asked to validate. Set `Trained.validated`.")
         return Trained(
             live=received(trained.live, "Trained.live"),
             average=received(trained.average, "Trained.average"),
             final=received(final, "Trained.final"),
+            validated=received(trained.validated or {}, "Trained.validated"),
         )

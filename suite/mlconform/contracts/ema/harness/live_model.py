@@ -8,16 +8,18 @@ from mlconform.checking import (
     Array,
     Arrays,
     Device,
+    NotApplicable,
     ProtocolError,
     Violation,
     arrange,
     assert_identical,
+    call,
     device_names,
     received,
     require_methods,
 )
 from mlconform.contracts.ema.harness.model_tensors import draw
-from mlconform.contracts.ema.protocol import EmaAdapter, Model, Tensor, Wrapper
+from mlconform.contracts.ema.protocol import EmaAdapter, Model, Network, Tensor, Wrapper
 from mlconform_fixtures.trajectories import Trajectory
 
 
@@ -66,6 +68,19 @@ class LiveModel:
 
     def wrap(self, wrapper: Wrapper) -> None:
         arrange(self.native.wrap, wrapper)
+
+    def lost_to_the_optimizer(self) -> set[str]:
+        return set(arrange(self.native.lost_to_the_optimizer))
+
+    def add_network(self, network: Network) -> None:
+        if (added := arrange(self.native.add_network, network)) is None:
+            raise NotApplicable("The adapter's Model has no add_network().")
+        self.tensors = [*self.tensors, *added]
+
+    def predict(self, inputs: Array, *, training: bool = False) -> dict[str, Array]:
+        """The framework may have left the model unable to run, so it answers for an exception."""
+        outputs = call(self.native.predict, inputs.copy(), training=training)
+        return received({"output": outputs}, "the result of Model.predict()")
 
     def in_graph(self) -> bool:
         return bool(arrange(self.native.in_graph))

@@ -5,10 +5,11 @@ import dataclasses
 import numpy as np
 
 from mlconform.checking import Array, each
-from mlconform.contracts.ema.protocol import Layout, Role, Tensor
+from mlconform.contracts.ema.protocol import Layout, Role, Tensor, Wrapper
 from mlconform_fixtures.trajectories import Trajectory
 
 HALF = ("bfloat16", "float16")
+WRAPPERS: tuple[Wrapper, ...] = ("data_parallel", "ddp", "compile")
 FLOAT64_AND_HALF = (
     *each("dtype", ["float64"], needs=["float64"]),
     *each("dtype", HALF, needs=["half"]),
@@ -78,3 +79,9 @@ def every_role(dtype: str = "float32", size: int = 8) -> list[Tensor]:
         buffer("norm.mean"),
         buffer("norm.count", (), "int64"),
     ]
+
+
+def similar_names() -> list[Tensor]:
+    """They collide without their dots or without `module.`, and sorting changes their order."""
+    owners = ("blocks.2", "blocks.11", "blocks.1.1", "encoder.module", "encoder", "ema")
+    return [parameter(f"{owner}.weight") for owner in owners]

@@ -1,5 +1,6 @@
 """The recurrence in float64, with a bound on what rounding can add to each element."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,7 +20,7 @@ _ROUNDINGS_PER_UPDATE = 4
 
 def rounding_error(dtype: str, *operands: Array) -> Array:
     """The most that one update may be off. A float32 average of float64 weights is sound."""
-    magnitude = np.maximum.reduce([np.abs(widened(operand)) for operand in operands])
+    magnitude = functools.reduce(np.maximum, (np.abs(widened(operand)) for operand in operands))
     relative = _HALF_EPSILONS.get(dtype, FLOAT32_EPSILON)
     # Hardware may flush float32's subnormal numbers to zero.
     absolute = _SMALLEST_STEPS.get(dtype, 2.0**-126)

@@ -83,6 +83,17 @@ def test_ema_14_a_half_precision_average_never_moves(dtype):
     assert ema.model[0] == 1
 
 
+def test_ema_18_the_checkpoint_of_a_compiled_model_is_passed_over(tmp_path):
+    compiled = torch.compile(nn.Linear(1, 1), backend="eager")
+    make_runner(compiled, tmp_path).save_checkpoint(str(tmp_path), "last.pth")
+    runner = make_runner(nn.Linear(1, 1), tmp_path)
+    initial = runner.model.bias.item()
+
+    runner.resume(str(tmp_path / "last.pth"))
+
+    assert runner.model.bias.item() == initial != compiled.bias.item()
+
+
 def test_ema_19_a_new_tensor_is_ignored_and_a_new_shape_broadcast():
     ema = past_the_ramp(nn.ParameterList([torch.zeros(2)]), 0.5)
 
@@ -120,3 +131,16 @@ def test_ema_28_it_updates_on_micro_batches_and_skipped_steps(tmp_path):
     runner.run([torch.tensor([[1], [1], [math.nan], [math.nan]])], [("train", 1)], 1)
 
     assert (len(steps), runner.ema.updates) == (1, 4)
+
+
+def test_ema_39_a_spectral_norm_no_longer_normalises():
+    torch.manual_seed(0)
+    model = nn.utils.spectral_norm(nn.Linear(16, 16, bias=False))
+    ema = past_the_ramp(model, 0.9999)
+
+    for _ in range(100):
+        model(torch.ones(16))
+        ema.update(model)
+
+    assert torch.linalg.matrix_norm(model.eval()(torch.eye(16)), 2) < 1.01
+    assert torch.linalg.matrix_norm(ema.model(torch.eye(16)), 2) > 2

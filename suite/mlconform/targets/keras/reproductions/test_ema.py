@@ -134,3 +134,12 @@ def test_ema_28_it_updates_on_micro_batches():
     step(model)
 
     assert (model.optimizer.iterations.numpy(), average(model)) == (2, 0.75)
+
+
+def test_ema_34_weights_saved_during_evaluation_are_exchanged(tmp_path):
+    model, path = averaged_and_live(1.0, 2.0), tmp_path / "during.weights.h5"
+    evaluate(model, keras.callbacks.SwapEMAWeights(), lambda: model.save_weights(path))
+
+    model.load_weights(path)
+
+    assert (average(model), model.weights[0].numpy()) == (2, 1)

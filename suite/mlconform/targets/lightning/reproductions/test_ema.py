@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import EMAWeightAveraging
 from torch import nn
+from torch.utils.data import DataLoader
 
 
 class Model(LightningModule):
@@ -144,3 +145,33 @@ def test_ema_29_a_run_shorter_than_the_delay_ends_untrained():
     fit(model, [setting(model.weight, 1)] * 3, update_starting_at_step=100)
 
     assert model.weight == 0
+
+
+def test_ema_34_a_checkpoint_from_validation_has_the_weights_exchanged(tmp_path):
+    model, callback = averaged_at_one_and_live_at_two()
+    validator = trainer(callback)
+
+    validator.validate(model, iter([lambda: validator.save_checkpoint(tmp_path / "during.ckpt")]))
+
+    saved = torch.load(tmp_path / "during.ckpt")
+    assert (saved["state_dict"]["weight"], saved["current_model_state"]["weight"]) == (2, 1)
+
+
+def test_ema_35_validation_during_the_delay_sees_the_initial_weights():
+    model, seen = Model(torch.zeros(1)), []
+    training = DataLoader([setting(model.weight, 1)] * 3, batch_size=None)
+    validation = DataLoader([lambda: seen.append(model.weight.item())], batch_size=None)
+
+    trainer(EMAWeightAveraging(update_starting_at_step=100)).fit(model, training, validation)
+
+    assert seen == [0, 0]  # The sanity check, and then the end of the epoch.
+
+
+def test_ema_39_a_spectral_norm_no_longer_normalises():
+    torch.manual_seed(0)
+    model = Model(torch.ones(1))
+    model.layer = nn.utils.spectral_norm(nn.Linear(16, 16, bias=False))
+
+    fit(model, [lambda: model.layer(torch.zeros(16)).sum() * 0] * 100)
+
+    assert torch.linalg.matrix_norm(model.layer.eval()(torch.eye(16)), 2) > 1.05

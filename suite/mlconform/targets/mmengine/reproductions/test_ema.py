@@ -1,5 +1,6 @@
 """What MMEngine's EMAHook does wrong, shown with MMEngine alone."""
 
+import pickle
 import uuid
 
 import pytest
@@ -71,12 +72,29 @@ def test_ema_14_a_half_precision_average_never_moves(dtype):
     assert ema.module[0] == 1
 
 
+def test_ema_18_the_checkpoint_of_a_compiled_model_is_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    trained(torch.compile(Model(), backend="eager"), tmp_path)
+
+    runner, hook = trained(Model(), tmp_path, resume=True)
+
+    assert (runner.iter, hook.ema_model.module.weight) == (4, 0)
+
+
 def test_ema_19_a_new_tensor_is_ignored_and_a_new_shape_broadcast():
     ema = started(torch.zeros(2), momentum=0.5)
 
     ema.update_parameters(nn.ParameterList([torch.ones(1), torch.ones(1)]))
 
     assert [tensor.tolist() for tensor in ema.module] == [[0.5, 0.5]]
+
+
+def test_ema_21_it_cannot_read_its_own_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", raising=False)
+    trained(Model(), tmp_path)
+
+    with pytest.raises(pickle.UnpicklingError, match="Weights only load failed"):
+        trained(Model(), tmp_path, resume=True)
 
 
 def test_ema_23_the_checkpoint_of_another_model_is_accepted(tmp_path, monkeypatch):
@@ -116,3 +134,15 @@ def test_ema_28_it_updates_on_micro_batches(tmp_path):
     runner, hook = trained(Model(), tmp_path, accumulate=4)
 
     assert (runner.model.weight, hook.ema_model.steps) == (1, 4)
+
+
+def test_ema_34_a_checkpoint_from_validation_has_the_weights_exchanged(tmp_path):
+    runner, _ = trained(Model(), tmp_path)
+    runner.model.validation_actions = [lambda: runner.save_checkpoint(str(tmp_path), "during.pth")]
+
+    runner.val_loop.run()
+
+    saved = (
+        torch.load(tmp_path / name, weights_only=False) for name in ("epoch_1.pth", "during.pth")
+    )
+    assert [checkpoint["state_dict"]["weight"].item() for checkpoint in saved] == [3.125, 4]

@@ -83,3 +83,16 @@ def test_ema_23_a_refused_load_changes_the_average():
         ema.load_state_dict({"module.first": torch.ones(2)})
 
     assert ema.module.first[0] == 1
+
+
+def test_ema_39_a_spectral_norm_no_longer_normalises():
+    torch.manual_seed(0)
+    model = nn.utils.spectral_norm(nn.Linear(16, 16, bias=False))
+    ema = ModelEmaV3(model)
+
+    for _ in range(100):
+        model(torch.ones(16))
+        ema.update(model)
+
+    assert torch.linalg.matrix_norm(model.eval()(torch.eye(16)), 2) < 1.01
+    assert torch.linalg.matrix_norm(ema(torch.eye(16)), 2) > 2

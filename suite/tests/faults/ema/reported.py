@@ -1,0 +1,33 @@
+"""Faults from public bug reports, each planted in the reference."""
+
+from faults.ema import ONE_SCHEDULE, fault
+from mlconform_reference.ema import EmaHook, ModelEma
+
+
+@fault("EMA-21", "scenarios", **ONE_SCHEDULE)
+class HasNothingToLoadIntoBeforeTheDelayEnds(EmaHook):
+    """hao-ai-lab/FastVideo#1441"""
+
+    def load_state_dict(self, state):
+        counters = {"calls": min(state["calls"], self.ema._delay), "updates": 0}
+        super().load_state_dict(self.state_dict() | counters if self.ema._delay else state)
+
+
+@fault("EMA-20", "warm-up", **ONE_SCHEDULE)
+class ReloadsWithTheDefaultSettings(ModelEma):
+    """huggingface/diffusers#9779"""
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state | {"calls": 0, "updates": 0})
+        self._decay = 0.9999
+
+
+@fault("EMA-30", schedules=["constant"])
+class NeverUpdatesYetWritesBack(EmaHook):
+    """keras-team/keras#18951"""
+
+    def after_step(self, runner):
+        pass
+
+    def after_run(self, runner):
+        runner.model.module.load_state_dict(self.ema.average())
