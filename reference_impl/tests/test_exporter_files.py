@@ -92,3 +92,27 @@ def test_a_module_of_format_1_predicts(name):
         np.testing.assert_allclose(answer, [[12, 25]], atol=0.3 if "int8" in name else 1e-6)
     with pytest.raises(ValueError, match="the model takes float32"):
         predictor(x.T)
+
+
+class Scaled(nn.Module):
+    def __init__(self, factor, constant):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        self.layers[1].running_mean.normal_()
+        self.factor, self.constant = factor, torch.tensor(constant)
+
+    def forward(self, x):
+        return self.layers(x) * self.factor + self.constant
+
+
+def test_a_translation_to_onnx_is_reused_only_for_other_weights(tmp_path, monkeypatch):
+    translate, calls, translations = torch.onnx.export, [], []
+    monkeypatch.setattr(torch.onnx, "export", lambda *a, **k: calls.append(1) or translate(*a, **k))
+
+    for factor, constant in ((2, 1.0), (2, 1.0), (3, 1.0), (3, 5.0)):
+        model = Scaled(factor, constant).eval()
+        predictor = predictors_of(model, [torch.rand(3, 4)], tmp_path, ["onnx"])["onnx"]
+        assert_agrees(predictor, model, torch.rand(3, 4))
+        translations.append(len(calls))
+
+    assert translations == [1, 1, 2, 3]

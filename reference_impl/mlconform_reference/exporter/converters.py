@@ -15,9 +15,9 @@ from mlconform_reference.exporter.capturing import Capture
 from mlconform_reference.exporter.exportable_model import Program
 from mlconform_reference.exporter.formats import Format
 from mlconform_reference.exporter.full_disk import file_for_torch
-from mlconform_reference.exporter.garbage_collection import collecting_rarely
 from mlconform_reference.exporter.size_rules import Guard
 from mlconform_reference.exporter.source_lines import Line
+from mlconform_reference.exporter.torch_speed import collecting_rarely
 from mlconform_reference.exporter.tracing import trace
 
 
@@ -95,20 +95,11 @@ class Converter:
         return self._onnx
 
     def _convert_to_onnx(self) -> tuple[Any, list[Guard]]:
-        from mlconform_reference.exporter.onnx_attention import scaled_dot_product_attention
+        from mlconform_reference.exporter import onnx_conversion
 
         capture, guards = self._general_capture()
-        attention = torch.ops.aten.scaled_dot_product_attention.default
-        model = torch.onnx.export(
-            capture.exported,
-            input_names=[each.name for each in self.program.inputs],
-            output_names=[each.name for each in self.program.outputs],
-            custom_translation_table={attention: scaled_dot_product_attention},
-            dynamo=True,
-            verbose=False,
-        )
-        # The conversion can add guards: adaptive pooling becomes a pooling for some sizes only.
-        return model, guards + [each for each in capture.torch_guards() if each not in guards]
+        model, later = onnx_conversion.convert(capture, self.program)
+        return model, guards + [each for each in later if each not in guards]
 
 
 @contextlib.contextmanager

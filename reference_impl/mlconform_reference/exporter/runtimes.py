@@ -18,8 +18,8 @@ from mlconform_reference.exporter.errors import (
     UnsupportedFormat,
 )
 from mlconform_reference.exporter.formats import Format, parse_format, require_runtime
-from mlconform_reference.exporter.garbage_collection import collecting_rarely
 from mlconform_reference.exporter.manifest import Manifest
+from mlconform_reference.exporter.torch_speed import collecting_rarely, resolving_types_once
 
 Array = NDArray[Any]
 Run = Callable[[Sequence[Array]], list[Array]]
@@ -74,7 +74,8 @@ def _load_torch(path: Path, kind: Format, has_vision_operators: bool, device: st
         raise ExportError(f"Cannot use the device {device!r}: {error}") from None
     with warnings.catch_warnings(action="ignore"), collecting_rarely(), path.open("rb") as file:
         if kind.runtime == "pt2":
-            module = move_to_device_pass(torch.export.load(file), place).module()
+            with resolving_types_once():
+                module = move_to_device_pass(torch.export.load(file), place).module()
         else:
             module = torch.jit.load(file)
 
