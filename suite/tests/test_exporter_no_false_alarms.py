@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from faults.exporter import outputs
+from faults.exporter import exporter_of, outputs
 from mlconform.checking.compare import holds
 from mlconform.contracts.exporter import ExporterAdapter, Format
 from mlconform.contracts.exporter.oracles.matching import Matcher
-from toys import token_runtime
+from toys import attention_runtime, token_runtime
+from toys.attention_exporter import AttentionExporter
 from toys.blob_exporter import BlobExporter, Portable
 from toys.blob_runtime import Artifact
 
@@ -77,13 +78,15 @@ class Talkative(BlobExporter):
             Path(tempfile.gettempdir(), "kernels.cache").write_text(json.dumps([name]))
 
 
-@pytest.mark.parametrize("adapter", [Minimal, Portable, OneFormatAtATime, Fussy, Talkative])
+@pytest.mark.parametrize(
+    "adapter", [Minimal, AttentionExporter, Portable, OneFormatAtATime, Fussy, Talkative]
+)
 def test_unusual_designs_pass(check, adapter):
     run = check(adapter, "--mlconform-strict")
 
     bad = [r for r in run.report["results"] if r["outcome"] not in ("passed", "unsupported")]
     assert [(result["requirement"], result["message"]) for result in bad] == []
-    assert len(run.having("passed")) >= (34 if adapter is Portable else 12)
+    assert len(run.having("passed")) >= (37 if adapter is Portable else 12)
 
 
 class PadsAndReverses(Artifact):
@@ -94,22 +97,17 @@ class PadsAndReverses(Artifact):
         return {name: np.concatenate([a[::-1], padding[name]]) for name, a in found.items()}
 
 
-def with_artifact(artifact, **declarations):
-    load = staticmethod(lambda name, path, device: artifact(path, device))
-    return type("Wrapped", (BlobExporter,), {"load": load, **declarations})
-
-
 # These need an adapter that another process can import.
-IN_ONE_PROCESS = "not EXP-02 and not EXP-12 and not EXP-31"
+IN_ONE_PROCESS = "not EXP-02 and not EXP-12 and not EXP-31 and not EXP-38"
 
 
 def test_declared_padding_and_another_order_pass(check):
     formats = [dataclasses.replace(each, padded_to=7) for each in BlobExporter.formats]
 
-    run = check(with_artifact(PadsAndReverses, formats=formats), "-k", IN_ONE_PROCESS)
+    run = check(exporter_of(PadsAndReverses, formats=formats), "-k", IN_ONE_PROCESS)
 
     assert not run.having("failed", "error")
-    assert len(run.having("passed")) == 30
+    assert len(run.having("passed")) == 33
 
 
 @pytest.mark.parametrize(
@@ -122,10 +120,68 @@ def test_declared_padding_and_another_order_pass(check):
     ],
 )
 def test_a_wrong_value_is_not_blamed_on_what_works(check, artifact, blamed):
-    run = check(with_artifact(artifact), "-k", IN_ONE_PROCESS)
+    run = check(exporter_of(artifact), "-k", IN_ONE_PROCESS)
 
     assert run.having("failed", "error") <= {f"EXP-{number}" for number in blamed}
     assert run.having("failed")
+
+
+class RoundsDifferently(attention_runtime.Artifact):
+    """Its sums take another order at each position, which tips ties both ways."""
+
+    def impute(self, x):
+        steps = np.random.default_rng(x.shape).integers(-2, 3, x.shape, np.int8)
+        steps.flat[:1] = 0
+        return super().impute(x) * (1 + steps * np.finfo(np.float32).eps)
+
+
+class RanksTiesInReverse(attention_runtime.Artifact):
+    def best(self, scores):
+        return np.argsort(scores, kind="stable")[..., :-4:-1]
+
+
+class RefusesWhatItHasNotSeen(attention_runtime.Artifact):
+    def __call__(self, inputs):
+        x, mask = inputs["x"], inputs["mask"]
+        if not (x.flags.c_contiguous and 0 < x.min() <= x.max() < 1 and mask[:, 0].all()):
+            raise ValueError("no")
+        return super().__call__(inputs)
+
+
+class ComputesInHalfPrecision(attention_runtime.Artifact):
+    def normalise(self, x):
+        half = x.astype(np.float16)
+        return half / np.maximum(np.linalg.norm(half, axis=-1, keepdims=True), np.float16(1e-4))
+
+
+@pytest.mark.parametrize(
+    ("artifact", "tolerance"),
+    [
+        (RoundsDifferently, 1e-4),
+        (RanksTiesInReverse, 1e-4),
+        (RefusesWhatItHasNotSeen, 1e-4),
+        (ComputesInHalfPrecision, 1e-2),
+    ],
+)
+def test_edge_inputs_blame_no_rounding_order_or_refusal(check, artifact, tolerance):
+    formats = [dataclasses.replace(AttentionExporter.formats[0], tolerance=tolerance)]
+
+    run = check(exporter_of(artifact, formats=formats), "-k", "EXP-19 or EXP-35 or EXP-36")
+
+    assert [
+        r["message"] for r in run.report["results"] if r["outcome"] in ("failed", "error")
+    ] == []
+    assert run.having("passed") >= {"EXP-19", "EXP-35"}
+
+
+def test_an_edge_on_which_the_model_gives_nan_blames_nobody(check):
+    class Unguarded(AttentionExporter):
+        def make_model(self, seed, device):
+            model = super().make_model(seed, device)
+            model.normalise = lambda x: x / np.linalg.norm(x, axis=-1, keepdims=True)
+            return model
+
+    assert check(Unguarded, "-k", "EXP-35").having("passed") == {"EXP-35"}
 
 
 @pytest.mark.parametrize(("score", "is_fair"), [(0.5 - 1e-7, True), (0.499, False)])
@@ -179,7 +235,7 @@ def test_one_formats_error_is_not_the_others(check, error):
 
 
 def test_a_predictors_state_does_not_reach_the_next_check(check):
-    run = check(with_artifact(outputs.KeepsItsLargestBuffer), "-k", IN_ONE_PROCESS)
+    run = check(exporter_of(outputs.KeepsItsLargestBuffer), "-k", IN_ONE_PROCESS)
 
     assert "EXP-22" in run.having("failed")
     assert run.having("passed") >= {"EXP-08", "EXP-15"}

@@ -167,6 +167,10 @@ class BlobExporter(ExporterAdapter):
     def set_training(self, model):
         model.training = True
 
+    def training_step(self, model):
+        head = model.weights["head"]
+        return lambda inputs: np.multiply(head, 0.9, out=head)
+
     def framework_state(self):
         return {"threads": self.threads}
 

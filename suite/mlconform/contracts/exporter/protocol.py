@@ -150,6 +150,13 @@ class ExporterAdapter(Adapter, Generic[Model]):
         """Where the outputs really are, before they become arrays."""
         return {"cpu"}
 
+    def training_step(self, model: Model) -> Callable[[Arrays], None] | None:
+        """Make an optimiser now, and return a function that takes one small step on some inputs.
+
+        The step must change the outputs, and alike for two equal models. None means no training.
+        """
+        return None
+
     @needed_for("snapshot")
     def snapshot(self, model: Model) -> Arrays:
         """Its parameters and buffers, and each part's mode as a bool."""

@@ -148,7 +148,7 @@ class KeepsAnExistingArtifact(BlobExporter):
         return path if path.exists() else super().export_one(model, name, request)
 
 
-@fault("EXP-20")
+@fault("EXP-20", "default")
 class PrunesWhatTheExampleDidNotRun(Unverified):
     def convert(self, weights, name, request):
         was_used = len(Model(0)(request.example)["scores"]) > 0
@@ -201,6 +201,14 @@ class SilencesPrint(BlobExporter):
     def export(self, model, request):
         if len(request.formats) > 1:  # Not in the first call, which runs in pytest's process.
             builtins.print = lambda *arguments, **options: None
+        return super().export(model, request)
+
+
+@fault("EXP-31", "python")
+class LeavesAnOperatorPatched(BlobExporter):
+    def export(self, model, request):
+        if len(request.formats) > 1:  # Not in the first call, which runs in pytest's process.
+            Model.graph = lambda self: self.weights | {"mean": 0 * self.weights["mean"]}
         return super().export(model, request)
 
 

@@ -47,6 +47,7 @@ class ReturnsFlatEmptyArrays(Artifact):
 
 
 @fault("EXP-17")
+@fault("EXP-18", "none", "no-proposals")
 class KeepsItsPlaceholderBox(Artifact):
     def propose(self, image):
         return boxes if len(boxes := super().propose(image)) else np.array([[0, 0, 4, 4]])

@@ -13,7 +13,6 @@ import numpy as np
 
 from mlconform.checking import (
     Array,
-    Arrays,
     CheckContext,
     Device,
     NotApplicable,
@@ -56,7 +55,12 @@ def test_works_after_a_move(exporter: Exporter, form: Format) -> None:
     exporter.matcher(form).assert_same(got=got, expected=expected, when="after a move")
 
 
-def _answer_of_a_server(exporter: Exporter, form: Format, processes: Processes) -> Arrays:
+def _answer_file(exporter: Exporter, form: Format) -> Path:
+    return exporter.once(("a server's answer", form.name), lambda: exporter.folder() / "answer")
+
+
+def _run_a_server(exporter: Exporter, form: Format, processes: Processes) -> None:
+    """It also answers for the later formats of the same runtime, if it can."""
     load, own = exporter.adapter.load, type(exporter.adapter).__module__
     module, function = getattr(load, "__module__", own), getattr(load, "__name__", "")
     if module == own or getattr(sys.modules.get(module), function, None) is not load:
@@ -67,26 +71,29 @@ def _answer_of_a_server(exporter: Exporter, form: Format, processes: Processes) 
     for name in form.runtime:
         if not importlib.util.find_spec(name.partition(".")[0]):
             raise PackageAbsent(f"Its runtime needs the module {name!r}. Install it.")
+    paths, later = exporter.standard().paths, exporter.formats[exporter.formats.index(form) :]
     order = {
         "sys.path": [str(Path(entry).absolute()) for entry in sys.path],
         "runtime": list(form.runtime),
         "absent": [own, *exporter.adapter.model_modules],
         "module": module,
         "function": function,
-        "arguments": (form.name, exporter.standard().path(form), exporter.device_for(form)),
+        "artifacts": [
+            ((f.name, paths[f.name], exporter.device_for(f)), str(_answer_file(exporter, f)))
+            for f in later
+            if f.name in paths and list(f.runtime) == list(form.runtime)
+        ],
         "inputs": pickle.dumps(exporter.samples.probe),
     }
-    mailbox = exporter.folder() / "mailbox"
-    mailbox.write_bytes(pickle.dumps(order))
+    (mailbox := exporter.folder() / "order").write_bytes(pickle.dumps(order))
     script = Path(serving_script.__file__)
     status, output = processes.run_script(script, str(mailbox), folder=mailbox.parent)
-    if status or (answer := pickle.loads(mailbox.read_bytes())).keys() == order.keys():
+    if status or not _answer_file(exporter, form).exists():
         last = "\n".join(output.splitlines()[-_LAST_LINES:])
         raise Violation(
             f"a process with the runtime {list(form.runtime)} and without the model's source "
             f"gave no answer (status {status}):\n{last}"
         )
-    return received(answer, "What a predictor returned")
 
 
 @requirement("EXP-12", seconds=10)
@@ -96,8 +103,10 @@ def test_loads_without_the_models_source(
 ) -> None:
     probe, usual = exporter.samples.probe, exporter.served(form)
 
-    got = _answer_of_a_server(exporter, form, processes)
+    if not (answer := _answer_file(exporter, form)).exists():
+        _run_a_server(exporter, form, processes)
 
+    got = received(pickle.loads(answer.read_bytes()), "What a predictor returned")
     exporter.matcher(form).assert_follows(
         got=got, oracle=usual, inputs=probe, when="in a fresh process"
     )

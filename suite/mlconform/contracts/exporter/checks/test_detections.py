@@ -1,9 +1,12 @@
 """A detector's outputs, whose number depends on the data."""
 
+import numpy as np
+
 from mlconform.checking import (
     Array,
     Arrays,
     NotApplicable,
+    Raised,
     Violation,
     case,
     each,
@@ -29,7 +32,7 @@ _PICTURES = 4
 _FRAME_IOU, _FRAME_SHARE = 0.7, 0.6
 
 
-@requirement("EXP-16", case("lengths"), seconds=2)
+@requirement("EXP-16", case("lengths"), shares="predictors")
 @per_format()
 def test_all_outputs_have_one_length(exporter: Exporter, form: Format) -> None:
     for objects in range(2, 2 + _PICTURES):
@@ -40,7 +43,7 @@ def test_all_outputs_have_one_length(exporter: Exporter, form: Format) -> None:
             raise Violation(f"rows: got {rows}, expected the declared {form.padded_to}")
 
 
-@requirement("EXP-16", case("aligned"), seconds=2)
+@requirement("EXP-16", case("aligned"), shares="predictors")
 @per_format(is_float)
 def test_rows_are_aligned(exporter: Exporter, form: Format) -> None:
     samples, matcher = exporter.samples, exporter.matcher(form)
@@ -78,30 +81,57 @@ def _assert_empty(exporter: Exporter, form: Format, predictor: Loaded, blank: Ar
         raise Violation(f"detections with nothing to find: got {rows}, expected 0")
 
 
-@requirement("EXP-17", case("no-detections"), seconds=2)
+@requirement("EXP-17", case("no-detections"), shares="predictors")
 @per_format()
 def test_no_detections(exporter: Exporter, form: Format) -> None:
     _assert_empty(exporter, form, exporter.served(form), exporter.samples.blank())
 
 
-@requirement("EXP-17", case("no-proposals", needs=["proposals"]), seconds=9)
-@per_format()
-def test_no_proposals(exporter: Exporter, form: Format) -> None:
+def _selective(exporter: Exporter, form: Format) -> tuple[Loaded, Arrays]:
+    """A predictor of the model of `make_selective`, and an input without any proposal."""
     samples, make = exporter.samples, exporter.adapter.make_selective
     model = samples.odd_model(make)
     require(
         len(samples.eager(samples.example, model)["scores"]), "make_selective() finds the example"
     )
-
     export = exporter.once(
         "selective",
         lambda: exporter.export(exporter.of_model(samples.odd_model(make))),
     )
+    path = export.path(form)
+    return exporter.once(
+        ("selective", form.name), lambda: exporter.load(form, path)
+    ), samples.blank(model)
 
-    _assert_empty(exporter, form, exporter.load(form, export.path(form)), samples.blank(model))
+
+@requirement("EXP-17", case("no-proposals", needs=["proposals"]), seconds=9, shares="selective")
+@per_format()
+def test_no_proposals(exporter: Exporter, form: Format) -> None:
+    _assert_empty(exporter, form, *_selective(exporter, form))
 
 
-@requirement("EXP-18", *each("amount", ["one", "several", "more", "cap"]), seconds=2)
+def _assert_finds_nothing(exporter: Exporter, form: Format, served: Loaded, blank: Arrays) -> None:
+    try:
+        scores = served(blank).get("scores", np.empty(0))
+    except Raised:
+        raise NotApplicable("The predictor raises, which EXP-17 reports.") from None
+    if rows := np.count_nonzero(scores > 0) if form.padded_to else scores.size:
+        raise Violation(f"detections with nothing to find: got {rows}, expected 0")
+
+
+@requirement("EXP-18", case("none"), shares="predictors")
+@per_format(is_float)
+def test_finds_nothing_in_an_empty_scene(exporter: Exporter, form: Format) -> None:
+    _assert_finds_nothing(exporter, form, exporter.served(form), exporter.samples.blank())
+
+
+@requirement("EXP-18", case("no-proposals", needs=["proposals"]), shares="selective")
+@per_format(is_float)
+def test_finds_nothing_without_proposals(exporter: Exporter, form: Format) -> None:
+    _assert_finds_nothing(exporter, form, *_selective(exporter, form))
+
+
+@requirement("EXP-18", *each("amount", ["one", "several", "more", "cap"]), shares="predictors")
 @per_format(is_float)
 def test_matches_for_any_count(exporter: Exporter, form: Format, amount: str) -> None:
     samples, cap = exporter.samples, exporter.adapter.conventions.cap
@@ -124,7 +154,7 @@ def test_matches_for_any_count(exporter: Exporter, form: Format, amount: str) ->
         )
 
 
-@requirement("EXP-20")
+@requirement("EXP-20", case("default", needs=["detection"]))
 @per_format()
 def test_exports_from_an_empty_example(exporter: Exporter, form: Format) -> None:
     samples = exporter.samples
@@ -141,7 +171,7 @@ def test_exports_from_an_empty_example(exporter: Exporter, form: Format) -> None
         )
 
 
-@requirement("EXP-24", *each("output", ["boxes", "masks"]), seconds=2)
+@requirement("EXP-24", *each("output", ["boxes", "masks"]), shares="predictors")
 @per_format(is_float)
 def test_answers_in_the_original_frame(exporter: Exporter, form: Format, output: str) -> None:
     samples = exporter.samples

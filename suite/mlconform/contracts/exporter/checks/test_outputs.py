@@ -15,7 +15,6 @@ from mlconform.checking import (
     ProtocolError,
     Raised,
     Violation,
-    assert_identical,
     call,
     case,
     each,
@@ -26,14 +25,14 @@ from mlconform.checking import (
 )
 from mlconform.contracts.exporter.harness.exporter import Exporter, is_float
 from mlconform.contracts.exporter.harness.per_format import per_format
-from mlconform.contracts.exporter.harness.samples import copied
+from mlconform.contracts.exporter.harness.samples import at, copied
 from mlconform.contracts.exporter.protocol import Format
 
 _OTHER_INPUTS = 8
 _COARSEST_STRIDE = 32
 
 
-@requirement("EXP-15", seconds=2)
+@requirement("EXP-15", shares="predictors")
 @per_format(is_float)
 def test_matches_on_other_inputs(exporter: Exporter, form: Format) -> None:
     samples = exporter.samples
@@ -48,23 +47,20 @@ def test_matches_on_other_inputs(exporter: Exporter, form: Format) -> None:
         exporter.assert_matches_eager(form, inputs, f"on input {number} at the example's sizes")
 
 
-def _at(sizes: Mapping[str, int]) -> str:
-    return "at " + ", ".join(f"{axis} {size}" for axis, size in sizes.items())
-
-
 def _has_dynamic_axes(form: Format) -> bool:
     return bool(form.dynamic)
 
 
-@requirement("EXP-19", case("sweep"), seconds=6)
+@requirement("EXP-19", case("sweep"), seconds=20, shares="predictors")
 @per_format(_has_dynamic_axes)
 def test_matches_at_any_declared_size(exporter: Exporter, form: Format, for_all: ForAll) -> None:
     samples, with_detections = exporter.samples, []
+    exporter.forget_predictor(form)  # Some fit themselves to the sizes of their first call.
 
     def check(**sizes: int) -> None:
         inputs = samples.inputs(sum(sizes.values()), sizes)
         with_detections.append(not samples.per_detection or len(samples.eager(inputs)["scores"]))
-        exporter.assert_matches_eager(form, inputs, _at(sizes))
+        exporter.assert_matches_eager(form, inputs, at(sizes))
 
     for corner in itertools.product(*((ends[0], ends[-1]) for ends in form.dynamic.values())):
         check(**dict(zip(form.dynamic, corner, strict=True)))
@@ -88,7 +84,7 @@ def _undeclared(form: Format, example: Mapping[str, int]) -> Iterator[dict[str, 
                 yield {axis: other}
 
 
-@requirement("EXP-19", case("outside"), seconds=2)
+@requirement("EXP-19", case("outside"), shares="predictors")
 @per_format()
 def test_matches_or_raises_at_other_sizes(exporter: Exporter, form: Format) -> None:
     samples, tried = exporter.samples, 0
@@ -101,7 +97,7 @@ def test_matches_or_raises_at_other_sizes(exporter: Exporter, form: Format) -> N
             continue  # The model itself has no such size.
         tried += 1
         with contextlib.suppress(Raised):
-            exporter.assert_matches_eager(form, inputs, f"{_at(sizes)}, which is not declared")
+            exporter.assert_matches_eager(form, inputs, f"{at(sizes)}, which is not declared")
 
     if not tried:
         raise NotApplicable("The eager model takes no other sizes.")
@@ -118,7 +114,7 @@ def _run_batch(exporter: Exporter, form: Format, rows: list[Arrays]) -> list[Arr
     return [received(answer, "A row of what run_batch() returned") for answer in answers]
 
 
-@requirement("EXP-21", seconds=2)
+@requirement("EXP-21", shares="predictors")
 @per_format(is_float)
 def test_rows_of_a_batch_are_independent(exporter: Exporter, form: Format) -> None:
     samples, usual = exporter.samples, exporter.adapter.example_sizes.get("batch", 1)
@@ -140,37 +136,6 @@ def test_rows_of_a_batch_are_independent(exporter: Exporter, form: Format) -> No
             matcher.assert_follows(got=got, oracle=alone, inputs=row, when=when)
 
 
-@requirement("EXP-22", case("repeats"), seconds=2)
-@per_format()
-def test_repeats_its_result(exporter: Exporter, form: Format) -> None:
-    samples, predictor = exporter.samples, exporter.load(form, exporter.standard().path(form))
-    first = predictor(samples.probe)
-
-    ends = ({axis: sizes[end] for axis, sizes in form.dynamic.items()} for end in (-1, 0))
-    others = [
-        samples.example,
-        *(samples.inputs(0, end) for end in ends),
-        samples.inputs(0, objects=0),
-    ]
-
-    for number, other in enumerate(others, 2):
-        with contextlib.suppress(Raised):
-            predictor(other)
-        when = f"in call {number} on one input, against the first"
-        exporter.matcher(form).assert_same(got=predictor(samples.probe), expected=first, when=when)
-
-
-@requirement("EXP-22", case("inputs"), seconds=2)
-@per_format()
-def test_leaves_its_inputs_unchanged(exporter: Exporter, form: Format) -> None:
-    inputs = copied(exporter.samples.probe)
-    arrays = dict(inputs)
-
-    exporter.served(form).on_own_memory(inputs)
-
-    assert_identical(got=arrays, expected=exporter.samples.probe, when="after a call")
-
-
 def _spoiled(array: Array, fixed_axes: list[int], mistake: str) -> Iterator[Array]:
     if mistake == "dtype":
         others = ("uint8", "int64", "float32", "float64")
@@ -185,20 +150,16 @@ def _spoiled(array: Array, fixed_axes: list[int], mistake: str) -> Iterator[Arra
 
 def _fixed_axes(exporter: Exporter, name: str) -> list[int]:
     """Those that none of the adapter's sizes changes, such as the channels."""
-    shapes = [exporter.samples.probe[name].shape]
-    for axis, size in exporter.adapter.example_sizes.items():
-        with contextlib.suppress(ProtocolError):
-            shapes.append(exporter.samples.inputs(0, {axis: 2 * size})[name].shape)
-    return [axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) == 1]
+    varying = {axis for axes in exporter.samples.axes.values() for axis in axes[name]}
+    return [axis for axis in range(exporter.samples.probe[name].ndim) if axis not in varying]
 
 
-@requirement("EXP-23", *each("mistake", ["dtype", "rank", "channels"]), seconds=2)
+@requirement("EXP-23", *each("mistake", ["dtype", "rank", "channels"]), shares="predictors")
 @per_format()
 def test_refuses_what_the_eager_model_refuses(
     exporter: Exporter, form: Format, mistake: str
 ) -> None:
-    probe, served, model = exporter.samples.probe, exporter.served(form), exporter.samples.model()
-    served(probe)
+    probe, model = exporter.samples.probe, exporter.samples.model()
 
     def is_refused_eagerly(inputs: Arrays) -> bool:
         return refuses(lambda: call(exporter.adapter.run_eager, model, copied(inputs)))
@@ -212,6 +173,7 @@ def test_refuses_what_the_eager_model_refuses(
     if not wrong:
         raise NotApplicable(f"The eager model refuses no other {mistake}.")
 
+    (served := exporter.served(form))(probe)
     for name, spoiled in wrong:
         with contextlib.suppress(Raised):
             served({**probe, name: spoiled})

@@ -89,7 +89,7 @@ def test_holds_quantised_weights(exporter: Exporter, form: Format) -> None:
         raise Violation(f"elements of the weights: got {counts}, expected some of int8")
 
 
-@requirement("EXP-29", case("quality"))
+@requirement("EXP-29", case("quality"), shares="predictors")
 @per_format(_is_int8)
 def test_meets_its_declared_quality(exporter: Exporter, form: Format) -> None:
     share = share_matched(exporter.served(form), exporter.matcher(form), exporter.samples)

@@ -10,6 +10,10 @@ def files_of(artifact: Path) -> list[Path]:
     return sorted(path for path in [artifact, *artifact.rglob("*")] if path.is_file())
 
 
+def size_of(artifact: Path) -> int:
+    return sum(file.stat().st_size for file in files_of(artifact))
+
+
 @contextlib.contextmanager
 def set_aside(path: Path, spare_folder: Path) -> Iterator[None]:
     """The block may put something else in its place. Writing into a mapped file would crash."""

@@ -1,10 +1,13 @@
 """One adapter on one device. Exports are slow, so it keeps them for all checks of a process."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
+
+import numpy as np
 
 from mlconform.checking import (
     Arrays,
@@ -41,10 +44,16 @@ class Loaded:
         return self.on_own_memory(copied(inputs))
 
     def on_own_memory(self, inputs: Arrays) -> Arrays:
+        return copied(self.uncopied(inputs))
+
+    def uncopied(self, inputs: Arrays) -> Arrays:
+        """The very arrays that the predictor returned."""
+
         def predictor() -> Arrays:
             return self.predictor(inputs)
 
-        return received(call(predictor), "What a predictor returned")
+        names = received(outputs := call(predictor), "What a predictor returned")
+        return {name: np.asarray(outputs[name]) for name in names}
 
 
 class Exporter(Harness[ExporterAdapter[Any]]):
@@ -56,7 +65,7 @@ class Exporter(Harness[ExporterAdapter[Any]]):
         self.formats = tuple(adapter.formats)
         self.samples = Samples(adapter, device)
         self._served: dict[str, Loaded] = {}
-        self._never_called: dict[str, Loaded] = {}
+        self._times_served = 0
         self._kept: dict[Hashable, Any] = {}
 
     @classmethod
@@ -66,10 +75,7 @@ class Exporter(Harness[ExporterAdapter[Any]]):
 
     @classmethod
     def for_check(cls, context: CheckContext) -> AbstractContextManager[Self]:
-        exporter = cls.of_process(context, context.device)
-        # A predictor may have state, which must not reach from one check into the next.
-        exporter._served.clear()
-        return nullcontext(exporter)
+        return nullcontext(cls.of_process(context, context.device))
 
     def once(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
         """Call `make` once per process. Checks that use one key should declare one `shares`."""
@@ -124,29 +130,40 @@ class Exporter(Harness[ExporterAdapter[Any]]):
 
     def require_loadable(self, form: Format) -> None:
         """Raise what the standard export, or loading its artifact, raises."""
-
-        def load() -> None:
-            self._never_called[form.name] = self._fresh_predictor(form)
-
-        self.once(("loadable", form.name), load)
+        self.once(("loadable", form.name), lambda: self.served(form))
 
     def usual_answer(self, form: Format) -> Arrays:
         """The standard artifact's answer to the probe, in the first call after loading."""
 
         def answer() -> Arrays:
-            return self._fresh_predictor(form)(self.samples.probe)
+            self.forget_predictor(form)
+            return self.served(form)(self.samples.probe)
 
         return copied(self.once(("usual answer", form.name), answer))
 
+    def fresh_predictor(self, form: Format) -> Loaded:
+        return self.load(form, self.standard().path(form))
+
     def served(self, form: Format) -> Loaded:
-        """The standard artifact as a predictor that no other check has called."""
+        """The standard artifact as a predictor. Loading is slow, so checks share it."""
+        self._times_served += 1
         if form.name not in self._served:
-            self._served[form.name] = self._fresh_predictor(form)
+            self._served[form.name] = self.fresh_predictor(form)
         return self._served[form.name]
 
-    def _fresh_predictor(self, form: Format) -> Loaded:
-        kept = self._never_called.pop(form.name, None)
-        return kept or self.load(form, self.standard().path(form))
+    def forget_predictor(self, form: Format) -> None:
+        self._served.pop(form.name, None)
+
+    def run_fairly(self, form: Format, check: Callable[[], None]) -> None:
+        """A predictor may have state. So where a used one fails, a new one is tried."""
+        used, times = self._served.get(form.name), self._times_served
+        try:
+            check()
+        except CheckEnded:
+            if not used or used is not self._served.get(form.name) or times == self._times_served:
+                raise
+            self.forget_predictor(form)
+            check()
 
     def load(self, form: Format, path: Path, device: Device | None = None) -> Loaded:
         device = device or self.device_for(form)
@@ -185,22 +202,37 @@ class Exporter(Harness[ExporterAdapter[Any]]):
         else:
             matcher.assert_well_formed(got=got, expected=self.samples.eager(inputs), when=when)
 
-    def assert_serves_as_usual(self, form: Format, path: Path, when: str) -> None:
+    def assert_serves_as_usual(self, form: Format, artifact: Path | Loaded, when: str) -> None:
         """It may agree with the standard artifact, so that a shared fault is reported once."""
-        inputs, matcher, predictor = self.samples.probe, self.matcher(form), self.load(form, path)
+        predictor = self.load(form, artifact) if isinstance(artifact, Path) else artifact
+        inputs, matcher = self.samples.probe, self.matcher(form)
         got = predictor(inputs)
         if not is_float(form):
             self._assert_as_good_as_usual(form, predictor, when)
         elif not matcher.is_same(got, self.samples.eager(inputs)):
             matcher.assert_follows(got=got, oracle=self.served(form), inputs=inputs, when=when)
 
+    def assert_serves_model(self, form: Format, path: Path, model: Any, when: str) -> None:
+        """For a model other than the standard one. Values count only if they are usually right."""
+        samples, matcher = self.samples, self.matcher(form)
+        got, usual = self.load(form, path)(samples.probe), self.usual_answer(form)
+        if is_float(form) and matcher.is_same(usual, samples.eager(samples.probe)):
+            oracle = functools.partial(samples.eager, model=model)
+            matcher.assert_follows(got=got, oracle=oracle, inputs=samples.probe, when=when)
+        elif self.is_exactly(form, got, usual):
+            raise Violation(f"the answer {when}: got that of make_model(0), another model")
+
+    def is_exactly(self, form: Format, got: Arrays, expected: Arrays) -> bool:
+        """Whether two answers come from the same weights, whatever the format's tolerance."""
+        return self.matcher(replace(form, tolerance=1e-7)).is_same(got, expected)
+
     def _assert_as_good_as_usual(self, form: Format, predictor: Loaded, when: str) -> None:
         """A calibration may be random, so two sound artifacts need not agree."""
-        probe, exactly = self.samples.probe, self.matcher(replace(form, tolerance=1e-7))
-        if exactly.is_same(got := predictor(probe), self.served(form)(probe)):
+        probe = self.samples.probe
+        if self.is_exactly(form, got := predictor(probe), self.served(form)(probe)):
             return
         other = self.export(self.of_model(self.samples.model(1)), [form]).path(form)
-        if exactly.is_same(got, self.load(form, other)(probe)):
+        if self.is_exactly(form, got, self.load(form, other)(probe)):
             raise Violation(f"the answer {when}: got that of make_model(1), expected make_model(0)")
         own, usual = (
             share_matched(each, self.matcher(form), self.samples)

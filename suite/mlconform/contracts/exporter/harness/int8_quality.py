@@ -3,7 +3,7 @@
 import numpy as np
 
 from mlconform.checking import Arrays, require
-from mlconform.contracts.exporter.harness.samples import Samples
+from mlconform.contracts.exporter.harness.samples import Samples, ends_of
 from mlconform.contracts.exporter.oracles.detections import overlapping_pairs, share_of_overlap
 from mlconform.contracts.exporter.oracles.matching import Matcher
 from mlconform.contracts.exporter.protocol import Predictor
@@ -14,7 +14,7 @@ _LEAST_IOU = 0.5
 
 def share_matched(predictor: Predictor, matcher: Matcher, samples: Samples) -> float:
     """The share of the detections that match or, for other models, of the output values."""
-    ends = [{axis: sizes[end] for axis, sizes in matcher.form.dynamic.items()} for end in (0, -1)]
+    ends = ends_of(matcher.form)
     matched = due = 0
     for seed in range(INPUTS):
         inputs = samples.inputs(seed, ends[seed] if seed < len(ends) else None, (seed + 3) % 5)

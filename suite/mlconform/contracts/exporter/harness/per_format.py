@@ -2,11 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from mlconform.checking import (
     CheckEnded,
     Device,
+    ForAll,
     NotApplicable,
     PartsFailed,
     ProtocolError,
@@ -28,7 +29,7 @@ def per_format(
             excuse: NotApplicable | None = NotApplicable("The target has no such format.")
             for form in (f for f in exporter.formats if all(test(f) for test in conditions)):
                 try:
-                    check(exporter, form, **arguments)
+                    exporter.run_fairly(form, functools.partial(check, exporter, form, **arguments))
                     excuse = None
                 except NotApplicable as reason:
                     excuse = excuse and reason
@@ -48,3 +49,9 @@ def per_format(
         return each
 
     return decorate
+
+
+def require_first(form: Format, formats: Sequence[Format], for_all: ForAll) -> None:
+    """For a check that needs an export of its own for each format."""
+    if form != formats[0] and not for_all.thorough:
+        raise NotApplicable("Only a thorough run tries this on more than one format.")

@@ -1,5 +1,6 @@
 """The adapter's models and inputs, and what the eager model makes of them: the oracle."""
 
+import contextlib
 import functools
 import hashlib
 import pickle
@@ -18,7 +19,7 @@ from mlconform.checking import (
     received,
 )
 from mlconform.contracts.exporter.oracles.detections import count_rows
-from mlconform.contracts.exporter.protocol import ExporterAdapter, Sample
+from mlconform.contracts.exporter.protocol import ExporterAdapter, Format, Sample
 
 EXAMPLE_OBJECTS = 3
 _FIRST_EXAMPLE_SEED = 1000
@@ -28,6 +29,20 @@ _MOST_KEPT_BYTES = 128 << 20
 
 def copied(arrays: Arrays) -> dict[str, Array]:
     return {name: array.copy() for name, array in arrays.items()}
+
+
+def ends_of(form: Format) -> list[dict[str, int]]:
+    """Its smallest sizes, and its largest."""
+    return [{axis: sizes[end] for axis, sizes in form.dynamic.items()} for end in (0, -1)]
+
+
+def at(sizes: Mapping[str, int]) -> str:
+    return "at " + ", ".join(f"{axis} {size}" for axis, size in sizes.items())
+
+
+def _differing(one: Array, other: Array) -> list[int]:
+    sizes = zip(one.shape, other.shape, strict=False)
+    return [axis for axis, (size, other_size) in enumerate(sizes) if size != other_size]
 
 
 class Samples:
@@ -67,15 +82,22 @@ class Samples:
         """This model is never exported, so no exporter can have changed it."""
         return self.model()
 
-    def eager(self, inputs: Arrays, model: Any = None) -> Arrays:
+    @functools.cached_property
+    def _model_for_odd_inputs(self) -> Any:
+        """They could leave something in a model's caches, so the oracle never sees them."""
+        self._run_eager(model := self.model(), self.example)
+        return model
+
+    def eager(self, inputs: Arrays, model: Any = None, *, is_odd: bool = False) -> Arrays:
         """The oracle's answers are kept, since each format is compared on the same inputs."""
         if model is not None:
             return self._run_eager(model, inputs)
-        key = hashlib.sha256(pickle.dumps(copied(inputs))).digest()
+        key = hashlib.sha256(pickle.dumps((copied(inputs), is_odd))).digest()
         if key not in self._answers:
             if self._kept_bytes > _MOST_KEPT_BYTES:
                 self._answers, self._kept_bytes = {}, 0
-            answer = self._answers[key] = copied(self._run_eager(self.oracle_model, inputs))
+            model = self._model_for_odd_inputs if is_odd else self.oracle_model
+            answer = self._answers[key] = copied(self._run_eager(model, inputs))
             self._kept_bytes += sum(array.nbytes for array in answer.values())
         return copied(self._answers[key])
 
@@ -99,6 +121,16 @@ class Samples:
     def probe(self) -> Arrays:
         """Inputs other than the example, at its sizes."""
         return self.several(0)
+
+    @functools.cached_property
+    def axes(self) -> dict[str, dict[str, list[int]]]:
+        """For each of the adapter's sizes that it can vary, the axes of each input that follow."""
+        axes = {}
+        for name, size in self._adapter.example_sizes.items():
+            with contextlib.suppress(ProtocolError):
+                other = self.inputs(0, {name: 2 * size})
+                axes[name] = {key: _differing(a, other[key]) for key, a in self.probe.items()}
+        return axes
 
     def several(self, first_seed: int, sizes: Mapping[str, int] | None = None) -> Arrays:
         """Inputs in which a detector finds several objects."""

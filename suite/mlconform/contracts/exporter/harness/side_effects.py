@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlconform.checking import Device, Processes, arrange
+from mlconform.checking import Device, Processes, ProtocolError, Violation, arrange
 from mlconform.contracts.exporter.harness.exporter import Exporter
+from mlconform.contracts.exporter.harness.failed_exports import failing_formats, unexportable
 from mlconform.contracts.exporter.protocol import ExporterAdapter
 
 
 class Footprint(NamedTuple):
     stray_files: list[str]
     changed: Mapping[str, list[str]]
-    """Descriptions, under "python" and "framework"."""
+    """Descriptions, under "python" and "framework", and "failed" for those of a failed export."""
 
 
 def footprint_of(exporter: Exporter, processes: Processes) -> Footprint:
@@ -39,7 +40,8 @@ def _observe(adapter: ExporterAdapter[Any], device: Device, root: Path) -> Footp
         folder.mkdir()
     exporter = Exporter(adapter, device, outputs)
     models = [exporter.samples.model() for _ in range(2)]
-    exporter.samples.eager(exporter.samples.example, models[0])
+    probe, oracle = exporter.samples.probe, exporter.samples.eager
+    oracle(exporter.samples.example, models[0]), oracle(probe)
     os.chdir(working)
     os.environ["TMPDIR"] = tempfile.tempdir = str(temporary)
     # Advance the generators, so that an export which sets the same seed as make_model() shows.
@@ -59,7 +61,23 @@ def _observe(adapter: ExporterAdapter[Any], device: Device, root: Path) -> Footp
         stray += [
             f"{name} in the temporary folder" for name in _files(temporary) if name not in cached
         ]
-    return Footprint(stray, {kind: _changes(before[kind], after[kind]) for kind in before})
+    changed = {kind: _changes(before[kind], after[kind]) for kind in before}
+    try:
+        got = oracle(probe, exporter.samples.model())
+        exporter.matcher(exporter.formats[0]).assert_same(got=got, expected=oracle(probe), when="")
+    except (ProtocolError, Violation):  # Such as by a patch of the framework that is left in.
+        changed["python"].append("what a new model computes")
+    return Footprint(stray, changed | {"failed": _changes_by_a_failure(exporter)})
+
+
+def _changes_by_a_failure(exporter: Exporter) -> list[str]:
+    """Only those that a good export has not made already."""
+    if not exporter.has("unexportable"):
+        return []
+    action, before = exporter.of_model(unexportable(exporter)), _states(exporter.adapter)
+    exporter.export_once(action, failing_formats(exporter)[:1])
+    after = _states(exporter.adapter)
+    return [change for kind in before for change in _changes(before[kind], after[kind])]
 
 
 def _files(folder: Path) -> list[str]:

@@ -16,13 +16,12 @@ from mlconform.checking import (
     widened,
 )
 from mlconform.contracts.exporter.oracles.detections import count_rows, nearest_rows, take_rows
+from mlconform.contracts.exporter.oracles.edge_inputs import SENTINEL
 from mlconform.contracts.exporter.protocol import Format, Predictor
 
 # A share of the tolerance. By default it is well above the rounding error of float32.
 _NUDGE = 0.3
 _NUDGES = 8
-# A masked logit of -1e4 or -1e9 says nothing of how large the others' errors may be.
-_SENTINEL = 1e4
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,8 @@ class Matcher:
         if expected.dtype.kind not in "fc":
             return np.zeros(expected.shape)
         sizes = np.nan_to_num(np.abs(widened(expected)), posinf=0)
-        scale = sizes[sizes < _SENTINEL].max(initial=1)
+        # A masked logit of -1e4 or -1e9 says nothing of how large the others' errors may be.
+        scale = sizes[sizes < SENTINEL].max(initial=1)
         return np.asarray(self.form.tolerance * np.maximum(sizes, scale))
 
     def are_near(self, got: Array, expected: Array) -> Array:

@@ -10,17 +10,14 @@ from mlconform.targets._shared.reproductions.tiny_detector import (
     IMAGE,
     Boxes,
     Drifted,
-    Resizes,
     detector,
     selective_detector,
 )
 
 
 def through_onnx(module):
-    file, axes = io.BytesIO(), {"image": [1, 2]}
-    torch.onnx.export(
-        module, ([IMAGE],), file, input_names=["image"], dynamic_axes=axes, dynamo=False
-    )
+    file = io.BytesIO()
+    torch.onnx.export(module, ([IMAGE],), file, input_names=["image"], dynamo=False)
     session = onnxruntime.InferenceSession(file.getvalue())
     return lambda images: session.run(None, {"image": images[0].numpy()})[0]
 
@@ -34,6 +31,24 @@ def test_exp_06_a_frozen_part_is_put_in_train_mode():
     assert model.model.backbone.training
 
 
+class Unsupported(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen = torch.nn.ReLU().eval()
+
+    def forward(self, images):
+        return torch.special.i0(self.frozen(images[0]))
+
+
+def test_exp_06_a_failed_export_does_so_too():
+    model = Unsupported()
+
+    with pytest.raises(RuntimeError, match="aten::i0"):
+        through_onnx(model)
+
+    assert model.frozen.training
+
+
 def test_exp_17_no_proposals_raise():
     model, black = Boxes(selective_detector()).eval(), [torch.zeros_like(IMAGE)]
     exported = through_onnx(model)
@@ -42,13 +57,6 @@ def test_exp_17_no_proposals_raise():
     assert model(black).shape == (0, 4)
     with pytest.raises(Exception, match="Reshape"):
         exported(black)
-
-
-def test_exp_19_the_image_is_resized_to_another_size():
-    module, images = Resizes().eval(), [torch.ones(3, 41, 49)]
-
-    assert module(images).shape[2] == 64
-    assert through_onnx(module)(images).shape[2] == 63
 
 
 def test_exp_30_a_wrong_artifact_raises_nothing():
