@@ -43,6 +43,7 @@ def assert_accounted(collected: Collected, what: str) -> None:
 
 def assert_survives(opened: Opened, collected: Collected, what: str) -> None:
     assert_accounted(collected, what)
+    opened.attempt()  # An error in this round says nothing yet of the later ones.
     opened.assert_works_or_raises(f"after {what}")
     refuses(opened.close)
 

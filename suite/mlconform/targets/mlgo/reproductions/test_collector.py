@@ -314,6 +314,20 @@ print(later.result(), len(wait([lost], timeout=3).not_done))
         assert line == "1 1"
 
 
+def test_col_19_a_job_that_cannot_be_unpickled_ends_its_worker():
+    script = """
+class Unrebuildable:
+    def __reduce__(self):
+        return int, ("no number",)
+
+stub = pool.get_currently_active()[0]
+wait([stub.run(Unrebuildable())])
+print(stub.run("1").exception() is None)
+"""
+    with answer_of(script) as (works, _):
+        assert works == "False"
+
+
 def test_col_28_jobs_wait_behind_a_stuck_one(tmp_path):
     script = """
 # The second worker is held until all jobs are dealt, or it would take some of the first one's.
