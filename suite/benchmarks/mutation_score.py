@@ -42,6 +42,8 @@ class Area(NamedTuple):
     """Imported once for all mutants."""
     survivors: Sequence[Mapping[str, Any]] = ()
     """Each has a `reason`, and its `mutants` as this script prints them, without the line."""
+    target: str | None = None
+    """An adapter in the folder `mutants`, as FILE:CLASS, if the reference's own is too slow."""
 
 
 # The nearest slips. All eleven replacements of each operator would mostly add type errors.
@@ -97,6 +99,8 @@ def run_contract(area: Area, root: Path, scratch: str) -> None:
     os.environ["TMPDIR"] = os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = tempfile.tempdir = scratch
     options = ["in-process", "strict", "device=cpu", f"component={area.component}"]
     options += [f"requirement={name}" for name in area.requirements]
+    if area.target:
+        options.append(f"target={Path(__file__).with_name('mutants') / area.target}")
     arguments = ["-x", "--disable-plugin-autoload", "-p", "mlconform.plugin", "-c", os.devnull]
     arguments += ["-p", "no:cacheprovider", "--noconftest", str(contracts()[area.component].folder)]
     os._exit(pytest.main([*arguments, *(f"--mlconform-{each}" for each in options)]))
