@@ -88,7 +88,8 @@ class TorchModel(Model):
                 value = self._make(tensor)
             owner, attribute = self._slot(tensor.name)
             if isinstance(value, nn.Parameter):
-                owner.register_parameter(attribute, value.requires_grad_(tensor.role != "frozen"))
+                value.requires_grad = tensor.role != "frozen"
+                owner.register_parameter(attribute, value)
             else:
                 owner.register_buffer(attribute, value)
             made[tensor.name] = value

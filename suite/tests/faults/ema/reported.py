@@ -1,5 +1,7 @@
 """Faults from public bug reports, each planted in the reference."""
 
+import contextlib
+
 from faults.ema import ONE_SCHEDULE, fault
 from mlconform_reference.ema import EmaHook, ModelEma
 
@@ -31,3 +33,29 @@ class NeverUpdatesYetWritesBack(EmaHook):
 
     def after_run(self, runner):
         runner.model.module.load_state_dict(self.ema.average())
+
+
+@fault("EMA-21", "scenarios", schedules=["constant"])
+class SwapsBackOnlyWhenTheNextEpochStarts(EmaHook):
+    """atomistic-machine-learning/schnetpack#785"""
+
+    def before_run(self, runner):
+        super().before_run(runner)
+        self.swap = contextlib.ExitStack()
+
+    def around_validation(self, runner):
+        self.swap.enter_context(self.ema.swapped())
+        return contextlib.nullcontext()
+
+    def before_epoch(self, runner):
+        self.swap.close()
+
+    after_run = before_epoch
+
+
+@fault("EMA-35", **ONE_SCHEDULE)
+class SwapsInTheInitialWeights(ModelEma):
+    """Lightning-AI/pytorch-lightning#21724"""
+
+    def _copy_to_model(self):
+        self._model.load_state_dict(self.average())

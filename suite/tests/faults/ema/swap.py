@@ -120,6 +120,13 @@ class SavesWhateverItHolds(Exchanges):
     pass
 
 
-@fault("EMA-35", **ONE_SCHEDULE)
-class SwapsInTheInitialWeights(Exchanges):
-    pass
+@fault("EMA-25", **ONE_SCHEDULE)
+class NeverSwapsAgainAfterAnException(ModelEma):
+    is_busy = False
+
+    @contextlib.contextmanager
+    def swapped(self):
+        was_busy, self.is_busy = self.is_busy, True
+        with contextlib.nullcontext() if was_busy else super().swapped():
+            yield
+        self.is_busy = was_busy

@@ -119,6 +119,7 @@ class LeavesIntegersAlone(PerTensor):
         pass
 
 
+@fault("EMA-40", **ONE_SCHEDULE)
 @fault("EMA-11")
 class LerpsEverything(PerTensor):
     def blend_floats(self, average, live, decay):

@@ -91,7 +91,8 @@ def test_features_work_together(ema: Ema, device: Device, for_all: ForAll) -> No
         describe(scenario, subject)
         first_blend = subject.decays.calls_for(blends=1)
         with refusal_allowed("wrapper" in scenario):
-            for calls in sorted({0, first_blend - 1, first_blend, first_blend + 1}):
+            # The last moment comes twice, as when a test follows validation with no update between.
+            for calls in (*sorted({0, first_blend - 1, first_blend}), *[first_blend + 1] * 2):
                 follow(scenario, subject, calls - subject.calls)
                 if ("early-swap" if calls < first_blend else "swap") in scenario:
                     swap(scenario, subject)

@@ -82,6 +82,13 @@ def assert_not_lost(subject: Subject, live: Arrays, average: Arrays, when: str) 
     assert_close(got=subject.model.read(), expected=live, tolerance=tolerance, when=when)
 
 
+def assert_goes_on(subject: Subject) -> None:
+    subject.follow(blends=2)
+    live, average = drift_apart(subject)
+    assert_shows(subject, subject.weights_in_a_swap(), live, average, "during a later swap")
+    assert_not_lost(subject, live, average, "after a later swap")
+
+
 @requirement("EMA-25")
 def test_restores_after_an_exception(ema: Ema, device: Device) -> None:
     subject = ema.build(layer(), Schedule(0.9), device, plain=layer())
@@ -99,7 +106,7 @@ def test_restores_after_an_exception(ema: Ema, device: Device) -> None:
             raise
     assert_shows(subject, seen[0], live, average, "during the swap")
     assert_not_lost(subject, live, average, "after an exception during evaluation")
-    subject.follow(blends=2)
+    assert_goes_on(subject)
 
 
 @requirement("EMA-26")
@@ -119,7 +126,7 @@ def test_supports_or_refuses_a_nested_swap(ema: Ema, device: Device) -> None:
     assert_not_lost(subject, live, average, "after a nested swap")
     for when, weights in seen.items():
         assert_shows(subject, weights, live, average, when)
-    subject.follow(blends=2)
+    assert_goes_on(subject)
 
 
 @requirement("EMA-35")

@@ -168,6 +168,18 @@ def test_a_mask_stays_infinite(ema: Ema, device: Device) -> None:
         assert_identical(got=subject.read(), expected={mask.name: mask.values}, when=when)
 
 
+@requirement("EMA-40")
+def test_an_infinite_parameter_stays_infinite(ema: Ema, device: Device) -> None:
+    dtype = "float16" if ema.has("half") else "float32"
+    transitions = parameter("crf.transitions", values=np.array([[0, -np.inf], [0, 0]]))
+    limit = parameter("limit", dtype=dtype, values=np.array([np.inf]))
+    values = {tensor.name: tensor.values for tensor in (transitions, limit)}
+    model = ema.model([*layer(), transitions, limit], device, still=values)
+    subject = ema.attach(model, Schedule(0.9))
+    subject.advance(blends=2)
+    assert_identical(got=subject.read(), expected=values, when=subject.when)
+
+
 @requirement("EMA-12")
 def test_complex_parameters_are_averaged_or_refused(ema: Ema, device: Device) -> None:
     ema.build(layer(), Schedule(0.9), device).advance(blends=3)

@@ -62,3 +62,11 @@ def test_ema_26_a_nested_swap_loses_the_live_weights():
         ema.restore(live)
 
     assert live[0] == 0
+
+
+def test_ema_40_an_infinite_parameter_turns_nan():
+    ema = EMAModel(weights(-math.inf))
+
+    ema.step(weights(-math.inf))
+
+    assert ema.shadow_params[0].isnan()

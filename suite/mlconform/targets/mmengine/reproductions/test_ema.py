@@ -146,3 +146,11 @@ def test_ema_34_a_checkpoint_from_validation_has_the_weights_exchanged(tmp_path)
         torch.load(tmp_path / name, weights_only=False) for name in ("epoch_1.pth", "during.pth")
     )
     assert [checkpoint["state_dict"]["weight"].item() for checkpoint in saved] == [3.125, 4]
+
+
+def test_ema_40_an_infinite_parameter_turns_nan():
+    ema = started(torch.tensor([-torch.inf]), momentum=0.1)
+
+    ema.update_parameters(nn.ParameterList([torch.tensor([-torch.inf])]))
+
+    assert ema.module[0].isnan()

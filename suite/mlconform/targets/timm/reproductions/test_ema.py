@@ -96,3 +96,12 @@ def test_ema_39_a_spectral_norm_no_longer_normalises():
 
     assert torch.linalg.matrix_norm(model.eval()(torch.eye(16)), 2) < 1.01
     assert torch.linalg.matrix_norm(ema(torch.eye(16)), 2) > 2
+
+
+def test_ema_40_an_infinite_parameter_turns_nan():
+    model = nn.ParameterList([torch.tensor([-math.inf])])
+    ema = ModelEmaV3(model, decay=0.9)
+
+    ema.update(model)
+
+    assert ema.module[0].isnan()

@@ -53,3 +53,12 @@ def test_ema_23_a_refused_load_changes_the_average():
         ema.load_state_dict({"module.bias": torch.tensor([7.0])})
 
     assert ema.module.bias == 7
+
+
+def test_ema_40_an_infinite_parameter_turns_nan():
+    model = nn.ParameterList([torch.tensor([-math.inf])])
+    ema = started(model, 0.9)
+
+    ema.update_parameters(model)
+
+    assert ema.module[0].isnan()
