@@ -100,6 +100,8 @@ def test_a_known_failure_passes_the_run_but_not_the_verdict(run_with):
         ('device = "gpu"', 1),
         ('versions = ">=1"', 0),
         ('versions = "<1"', 1),
+        ('python = ">=3.11"', 0),
+        ('python = "<3.11"', 1),
     ],
 )
 def test_an_entry_covers_only_what_it_names(run_with, condition, status):

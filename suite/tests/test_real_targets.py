@@ -65,7 +65,8 @@ def assert_the_findings_page_is_true(run, target, components):
     assert versions.items() <= target.tests.versions.items()
     # A run accepts an entry without a case while any one case fails; here all that apply must.
     for entry in known_failures(target):
-        if any(entry.requirement in specs()[name].requirements for name in components):
+        is_run = any(entry.requirement in specs()[name].requirements for name in components)
+        if is_run and entry.covers_python(run.report["environment"]["python"]):
             cases = run.result(entry.requirement)["cases"]
             named = (c for c in cases if entry.case in (None, c["name"], c["name"].split("/")[0]))
             outcomes = {case["outcome"] for case in named}

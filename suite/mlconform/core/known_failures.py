@@ -17,7 +17,7 @@ from mlconform.core.spec import Requirement, find_requirement
 from mlconform.core.toml_file import read_toml
 
 FORMAT = 1
-_KEYS = ("reason", "kind", "case", "device", "versions")
+_KEYS = ("reason", "kind", "case", "device", "versions", "python")
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class KnownFailure:
     case: str | None = None
     device: str | None = None
     versions: str | None = None
+    python: str | None = None
     kind: FailureKind | None = None
 
     @property
@@ -45,7 +46,13 @@ class KnownFailure:
     def part(self) -> str:
         return (self.case or "").partition(PART_OF)[2]
 
+    def covers_python(self, version: str) -> bool:
+        # A build from a branch adds a plus.
+        return SpecifierSet(self.python or "").contains(version.rstrip("+"), prereleases=True)
+
     def covers_version(self, profile: Profile) -> bool:
+        if not self.covers_python(profile.python):
+            return False
         if self.versions is None:
             return True
         version = next(iter(profile.packages.values()), None)
@@ -107,10 +114,11 @@ def _entry(requirement: Requirement, table: object) -> KnownFailure:
         if kind not in list(FailureKind):
             raise UsageError(unknown("kind", kind, list(map(str, FailureKind))))
         table["kind"] = FailureKind(kind)
-    try:
-        SpecifierSet(table.get("versions", ""))
-    except InvalidSpecifier:
-        raise UsageError(
-            f'`versions` is {table["versions"]!r}. Write a range such as ">=1.2,<2" or "==1.2.3".'
-        ) from None
+    for key in ("versions", "python"):
+        try:
+            SpecifierSet(table.get(key, ""))
+        except InvalidSpecifier:
+            raise UsageError(
+                f'`{key}` is {table[key]!r}. Write a range such as ">=1.2,<2" or "==1.2.3".'
+            ) from None
     return KnownFailure(requirement.id, **table)

@@ -1,5 +1,6 @@
 """What a run knows before its first check: the target's declarations and the cases."""
 
+import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -19,6 +20,7 @@ class Profile:
     """The devices that this run uses."""
     unused_devices: Mapping[Device, str]
     """The others, each with the reason."""
+    python: str = platform.python_version()
 
 
 @dataclass(frozen=True)

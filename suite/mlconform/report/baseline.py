@@ -78,7 +78,8 @@ def updated(text: str, report: Report) -> str:
 def _profile(report: Report, entry: KnownFailure) -> Profile:
     component = find_requirement(entry.requirement).component
     names = next((v.packages for v in report.verdicts if v.component == component), ())
-    return Profile((), {name: report.environment.packages.get(name) for name in names}, (), {})
+    packages = {name: report.environment.packages.get(name) for name in names}
+    return Profile((), packages, (), {}, report.environment.python)
 
 
 def _what_is_left(block: Block, cases: _Cases, report: Report) -> Iterator[Block]:

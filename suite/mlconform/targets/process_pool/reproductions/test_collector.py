@@ -37,7 +37,7 @@ def fail():
     raise EmptyError
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 12), reason="Later releases have a fix.")
+@pytest.mark.skipif(sys.version_info >= (3, 13, 4), reason="This Python has the fix.")
 def test_col_14_a_falsy_exception_becomes_none():
     with ProcessPoolExecutor(1) as pool:
         future = pool.submit(fail)
