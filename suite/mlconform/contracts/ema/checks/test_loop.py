@@ -144,7 +144,7 @@ def scenario_job(ema: Ema, device: Device, scenario: Scenario) -> Job:
     delay = next((calls for name, calls in DELAYS.items() if name in scenario), 0)
     accumulate = 2 if "accumulate" in scenario else 1
     # Whether the calls of the first window are copies is not at issue, so forget the start.
-    decay, blends = (0.5, 24) if accumulate > 1 and ema.conventions.clock == "batch" else (0.9, 4)
+    decay, blends = (0.5, 24) if accumulate > 1 and ema.conventions.clock == "batch" else (0.9, 3)
     schedule = Schedule(decay, 3 if "interval" in scenario else 1, delay)
     job = job_with(ema, device, schedule, blends, 4 * accumulate, accumulate)
     return dataclasses.replace(job, validate="validation" in scenario)

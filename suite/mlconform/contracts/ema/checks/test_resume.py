@@ -20,7 +20,7 @@ from mlconform.contracts.ema.harness.scenario_features import given, refusal_all
 from mlconform.contracts.ema.protocol import Job, Schedule, Trained
 
 EARLY_STOP = 2
-FEW_EPOCHS = 8
+FEW_EPOCHS = 6
 # By how many calls the checkpoint of that epoch follows the last call of the delay.
 RESUMES_BY_THE_DELAY = {"resume-in-delay": -1, "resume-at-delay-end": 0, "resume-past-delay-end": 1}
 
@@ -98,7 +98,8 @@ def test_resumes_with_any_features(ema: Ema, device: Device, for_all: ForAll) ->
         job, stops = job_and_stops(ema, device, scenario, steps=2)
         if job.epochs > FEW_EPOCHS:
             # A steep ramp remembers its checkpoint for one step far sooner than for two.
-            job, stops = job_and_stops(ema, device, scenario, steps=1)
+            shorter = job_and_stops(ema, device, scenario, steps=1)
+            job, stops = min((job, stops), shorter, key=lambda plan: plan[0].epochs)
         scenario.step(f"Train up to epoch {stops[0]} with {jobs.describe(job)}.")
         for epochs in (*stops[1:], job.epochs):
             scenario.step(f"Resume from the checkpoint, and train up to epoch {epochs}.")

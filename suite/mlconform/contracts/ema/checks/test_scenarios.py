@@ -162,7 +162,8 @@ def test_continues_with_any_features(ema: Ema, device: Device, for_all: ForAll) 
 
     def run(scenario: Scenario) -> None:
         is_delayed = any(feature in scenario for feature in delays)
-        unbroken, subject = (subject_of(ema, device, scenario, is_delayed=is_delayed) for _ in "ab")
+        unbroken = subject_of(ema, device, scenario, is_delayed=is_delayed)
+        subject = subject_of(ema, device, scenario, is_delayed=is_delayed)
         describe(scenario, subject)
         with refusal_allowed("wrapper" in scenario):
             run_up_to_the_save(scenario, unbroken, subject)

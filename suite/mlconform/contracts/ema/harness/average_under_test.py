@@ -27,7 +27,7 @@ from mlconform.checking import (
 from mlconform.contracts.ema.harness.declarations import Decays
 from mlconform.contracts.ema.harness.divergence import Readings
 from mlconform.contracts.ema.harness.live_model import LiveModel
-from mlconform.contracts.ema.oracles.recurrence import Oracle
+from mlconform.contracts.ema.oracles.recurrence import Oracle, is_plainly_within
 from mlconform.contracts.ema.protocol import Average, EmaAdapter, Schedule
 
 # EasyCV's ramp, the slowest in common use, is level within this at a decay of 0.9999.
@@ -188,11 +188,14 @@ class Subject:
                 self._assert_tensor(average, tensor.name, first_name)
 
     def _assert_tensor(self, average: Arrays, name: str, first_name: str) -> None:
+        due, tolerance = self.oracle.expected[first_name], self.oracle.tolerance(first_name)
+        if name in average and is_plainly_within(average[name], due, tolerance):
+            return
         try:
             assert_close(
                 got=average,
-                expected={name: self.oracle.expected[first_name]},
-                tolerance={name: self.oracle.tolerance(first_name)},
+                expected={name: due},
+                tolerance={name: tolerance},
                 when=self.when,
                 context=lambda _, index: self.oracle.describe_update(first_name, index),
             )

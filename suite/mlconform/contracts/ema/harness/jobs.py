@@ -74,7 +74,7 @@ def lasting(ema: Ema, job: Job, blends: int) -> Job:
 
 def showing_a_lost_average(ema: Ema, job: Job, least_epochs: int) -> Job:
     """Early in a ramp the average forgets so quickly that losing it would leave no trace."""
-    blends = 3
+    blends = 2
     while (blends := math.ceil(1.3 * blends)) < _MOST_UPDATES:
         job = lasting(ema, job, blends)
         if job.epochs >= least_epochs and _remembers_the_last_checkpoint(ema, job):

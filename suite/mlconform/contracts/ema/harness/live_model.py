@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
+
 from mlconform.checking import (
     Array,
     Arrays,
@@ -93,8 +95,11 @@ class LiveModel:
             raise ProtocolError(f"restructure() left other tensors than it was given: {shapes}.")
 
     def require_values(self, values: Arrays, when: str) -> None:
+        held = self.read()
+        if all(name in held and np.array_equal(held[name], values[name]) for name in values):
+            return
         try:
-            assert_identical(got=self.read(), expected=values, when=when)
+            assert_identical(got=held, expected=values, when=when)
         except Violation as error:
             raise ProtocolError(f"The model does not hold what it was given: {error}") from None
 

@@ -1,6 +1,8 @@
 """Describe a model in a few words."""
 
 import dataclasses
+import functools
+import math
 
 import numpy as np
 
@@ -8,6 +10,8 @@ from mlconform.checking import Array, each
 from mlconform.contracts.ema.protocol import Layout, Role, Tensor, Wrapper
 from mlconform_fixtures.trajectories import Trajectory
 
+# Seeding costs more than a few values, and most checks draw the same ones.
+_LARGEST_REMEMBERED = 256
 HALF = ("bfloat16", "float16")
 WRAPPERS: tuple[Wrapper, ...] = ("data_parallel", "ddp", "compile")
 FLOAT64_AND_HALF = (
@@ -29,6 +33,15 @@ def representable(values: Array, dtype: str) -> Array:
 
 
 def draw(trajectory: Trajectory, step: int, name: str, shape: tuple[int, ...], dtype: str) -> Array:
+    if math.prod(shape) > _LARGEST_REMEMBERED:
+        return _drawn.__wrapped__(trajectory, step, name, shape, dtype)
+    return _drawn(trajectory, step, name, shape, dtype).copy()
+
+
+@functools.lru_cache(maxsize=4096)
+def _drawn(
+    trajectory: Trajectory, step: int, name: str, shape: tuple[int, ...], dtype: str
+) -> Array:
     values: Array = trajectory.at(step, name, shape)
     if dtype == "bool":
         values = values > 0

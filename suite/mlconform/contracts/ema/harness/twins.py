@@ -4,7 +4,7 @@ from mlconform.checking import Array, Arrays, Violation, assert_close
 from mlconform.contracts.ema.harness.average_under_test import Subject
 from mlconform.contracts.ema.harness.divergence import Readings
 from mlconform.contracts.ema.harness.model_tensors import HALF
-from mlconform.contracts.ema.oracles.recurrence import rounding_error
+from mlconform.contracts.ema.oracles.recurrence import is_plainly_within, rounding_error
 
 
 class Twins:
@@ -63,10 +63,11 @@ class Twins:
 
         when += f", restored after update {self._saved_at}, compared with an uninterrupted run"
         for name, due in expected.items():
+            allowed = tolerance(name)
+            if name in got and is_plainly_within(got[name], due, allowed):
+                continue
             try:
-                assert_close(
-                    got=got, expected={name: due}, tolerance={name: tolerance(name)}, when=when
-                )
+                assert_close(got=got, expected={name: due}, tolerance={name: allowed}, when=when)
             except Violation as violation:
                 if self._readings.has(name):
                     index = self._readings.worst_element(name)

@@ -27,6 +27,14 @@ def rounding_error(dtype: str, *operands: Array) -> Array:
     return np.asarray(_ROUNDINGS_PER_UPDATE * (relative * magnitude + absolute))
 
 
+def is_plainly_within(got: Array, expected: Array, tolerance: Array) -> bool:
+    """A quick yes for the usual case. After a no, `assert_close` decides and explains."""
+    if got.shape != expected.shape:
+        return False
+    with np.errstate(invalid="ignore"):
+        return bool((np.abs(widened(got) - expected) < tolerance).all())
+
+
 def policy_for(tensor: Tensor, conventions: Conventions) -> Policy:
     if tensor.role == "parameter":
         return "averaged"
