@@ -196,6 +196,8 @@ class Loader:
 
     def restore(self, state):
         self.epoch, self.delivered = state["epoch"], state["delivered"]
+        for credit in self.credits.values():
+            credit.add(self.delivered * credit.size)  # The skipped rows pass the gates again.
 
     def close(self):
         self.closed, self.items = True, None

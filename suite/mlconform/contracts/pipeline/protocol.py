@@ -11,6 +11,7 @@ from mlconform.contracts.pipeline.recipe import Recipe
 
 Shuffling = Literal["buffer", "whole"]
 UnevenShards = Literal["kept", "padded", "dropped"]
+NewIterator = Literal["either", "next-epoch"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,8 @@ class Conventions:
     """Shards stay uneven, or are made equal by repeating rows, or by leaving rows out."""
     read_ahead: int = 10_000
     """The most rows that it reads from a stream beyond those delivered."""
+    new_iterator: NewIterator = "either"
+    """Without `epochs`, a new iterator is the next epoch, or may instead replay the first."""
 
 
 class Reader(Part):

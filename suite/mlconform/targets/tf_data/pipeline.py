@@ -11,6 +11,7 @@ from mlconform.contracts.pipeline import (
     Arrays,
     Batch,
     Column,
+    Conventions,
     Filter,
     Map,
     Pipeline,
@@ -120,6 +121,7 @@ class TfData(PipelineAdapter):
     capabilities = frozenset(
         {"map", "batch", "shuffle", "filter", "shard", "stream", "random_map", "parallel", "state"}
     )
+    conventions = Conventions(new_iterator="next-epoch")
 
     def build(self, recipe: Recipe) -> Pipeline:
         return TfPipeline(recipe)

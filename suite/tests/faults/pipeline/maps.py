@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import itertools
 
 import numpy as np
 
@@ -47,6 +48,7 @@ class UsesTheBuiltinMap(Loader):
 
 
 @fault("PIPE-33", "epochs", "workers")
+@fault("PIPE-35")
 class SeedsAlikeEveryEpoch(Loader):
     def random(self, *purpose):
         return np.random.default_rng([self.recipe.seed, *purpose])
@@ -82,3 +84,49 @@ class FeederSwallowsTheSourcesError(Loader):
                 yield from rows
 
         return super().map_on_workers(fed(), stage)
+
+
+@fault("PIPE-02", "batches")
+class StacksIntoFloats(Loader):
+    def stack(self, arrays):
+        return np.array(arrays, float).astype(arrays[0].dtype)
+
+
+@fault("PIPE-08", "io-error", "io-error-workers")
+class TakesEOFErrorForAClosedPipe(Loader):
+    def pass_on(self, error):
+        return None if isinstance(error, EOFError) else error
+
+
+@fault("PIPE-37")
+class KeepsAFailedEpochsPosition(Loader):
+    def __init__(self, toy):
+        super().__init__(toy)
+        self.delivered = getattr(toy, "failed_at", 0)
+
+    def read(self):
+        try:
+            return super().read()
+        except ValueError:
+            self.toy.failed_at = self.delivered
+            raise
+
+
+@fault("PIPE-37", "workers")
+class LosesAPlaceInThePrefetchToEachError(Loader):
+    prefetch = 0
+    places = 4
+
+    def map_on_workers(self, rows, stage):
+        return map(stage.apply, itertools.takewhile(lambda row: self.places, rows))
+
+    def rows(self):
+        rows = (dict(zip(self.recipe.names, row, strict=True)) for row in self.source())
+        return self.map_on_workers(rows, *self.stages()) if self.stages() else rows
+
+    def read(self):
+        try:
+            return super().read()
+        except ValueError:
+            self.places -= 1
+            raise

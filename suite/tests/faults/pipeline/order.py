@@ -4,6 +4,7 @@ import itertools
 from faults.pipeline import fault
 from mlconform.contracts.pipeline import Shard, Shuffle
 from toys.pipeline import Loader
+from toys.pipeline_variants import IteratorPerEpoch, LeavesTheEpochToTheUser, OneEpochLoader
 
 
 @fault("PIPE-04", "large-buffer", "whole")
@@ -71,7 +72,7 @@ class SavesThePrefetchsPosition(Loader):
         return super().state() | {"delivered": self.fetched if self.items else self.delivered}
 
 
-@fault("PIPE-31", "twice")
+@fault("PIPE-31", "twice", "stream", "stream-workers", "scenarios")
 class CountsFromTheRestore(Loader):
     skipped = 0
 
@@ -114,3 +115,29 @@ class DrainsThePrefetchToSave(Loader):
 class WorkersIgnoreTheShard(Loader):
     def shard(self, rows, stage):
         return rows if self.recipe.workers > 1 else super().shard(rows, stage)
+
+
+@fault("PIPE-31", "going-on-shuffled")
+class DrawsASeedToSave(Loader):
+    def state(self):
+        self.epoch_seeds = getattr(self, "epoch_seeds", 0) + 1
+        return super().state()
+
+    def random(self, *purpose):
+        return super().random(*purpose, getattr(self, "epoch_seeds", 0))
+
+
+@fault("PIPE-31", "gate", stalls=True)
+class ChargesTheGateForSkippedRows(Loader):
+    def restore(self, state):
+        self.epoch, self.delivered = state["epoch"], state["delivered"]
+
+
+@fault("PIPE-31", "next-epochs", "scenarios", base=IteratorPerEpoch)
+class RestoreUsesUpASeed(OneEpochLoader):
+    def restore(self, state):
+        super().restore(state)
+        self.toy.newest_epoch += 1
+
+
+fault("PIPE-40", base=IteratorPerEpoch)(LeavesTheEpochToTheUser)

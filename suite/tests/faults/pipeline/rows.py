@@ -1,8 +1,10 @@
 import itertools
+from concurrent.futures import wait
 
 import numpy as np
 
 from faults.pipeline import fault
+from mlconform.checking import in_thread
 from mlconform.contracts.pipeline import Batch, Stream
 from toys.pipeline import Loader, Toy
 
@@ -32,7 +34,7 @@ class IgnoresDropRemainder(Loader):
         return True
 
 
-@fault("PIPE-07", "table", "stream", "workers", "epochs")
+@fault("PIPE-07", "table", "stream", "workers", "epochs", "stream-workers")
 class OpensTheSourceOnce(Loader):
     def source(self):
         return vars(self.toy).setdefault("opened", super().source())
@@ -95,3 +97,32 @@ class AssignsIntoAnArray(Loader):
 class TakesAnyBatchSize(Toy):
     def is_refused(self, stage, before):
         return not isinstance(stage, Batch) and super().is_refused(stage, before)
+
+
+@fault("PIPE-01", "pauses", "pauses-workers")
+class TakesATimeoutForTheEnd(Loader):
+    def read(self):
+        reading = in_thread(super().read)
+        return reading.result() if wait([reading], 0.1).done else None
+
+
+@fault("PIPE-34")
+class CarriesTheRemainderIntoTheNextEpoch(Loader):
+    remainder = ()
+
+    def batch(self, rows, stage):
+        carried, self.remainder = self.remainder, ()
+        return super().batch(itertools.chain(carried, rows), stage)
+
+    def keeps(self, remainder, stage):
+        self.remainder = remainder if stage.drop_remainder else ()
+        return super().keeps(remainder, stage)
+
+
+@fault("PIPE-34")
+class LosesAnEpochThatIsShorterThanAChunk(Loader):
+    def map_on_workers(self, rows, stage):
+        first = list(itertools.islice(rows, 4))
+        return (
+            super().map_on_workers(itertools.chain(first, rows), stage) if first[3:] else iter(())
+        )

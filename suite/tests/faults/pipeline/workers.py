@@ -1,14 +1,12 @@
+import multiprocessing
+import pickle
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from faults.pipeline import fault
-from mlconform.targets.reference.pipeline import (
-    ReferenceDataset,
-    ReferencePipeline,
-    ReferenceReader,
-)
-from mlconform_reference.pipeline import PipelineError
 from toys.pipeline import Loader
+from toys.pipeline_variants import OnProcesses, ProcessLoader
 
 
 @fault("PIPE-06")
@@ -44,7 +42,7 @@ class LeavesItsThreadsForAWhile(Loader):
         timer.start()
 
 
-@fault("PIPE-12")
+@fault("PIPE-12", "closed", "dropped")
 class NeverStopsItsThreads(LeavesItsThreadsForAWhile):
     def close(self):
         self.leak()
@@ -57,29 +55,77 @@ class StopsOnlyWhenClosed(LeavesItsThreadsForAWhile):
             self.leak()
 
 
-def reference_that(on_a_dead_worker):
-    class Reader(ReferenceReader):
-        def read(self):
-            try:
-                return super().read()
-            except PipelineError:
-                return on_a_dead_worker()
+@fault("PIPE-12", "epochs")
+class OpensAPipeForEachEpoch(Loader):
+    def rows(self):
+        self.pipes = [*getattr(self, "pipes", ()), multiprocessing.Pipe()]
+        return super().rows()
 
-    class Dataset(ReferenceDataset):
-        def reader(self, iterator):
-            return Reader(iterator)
 
-    class Adapter(ReferencePipeline):
-        def build(self, recipe):
-            return Dataset(recipe, processes=True)
+class JoinsWithoutDraining(ProcessLoader):
+    def close(self):
+        for process, pipe in self.workers:
+            pipe.send(None)
+            process.join()
+        self.workers = ()
 
-    return Adapter
+
+@fault("PIPE-12", "large-rows", hangs=True)
+class JoinsWorkersThatAreStillWriting(OnProcesses):
+    loader = JoinsWithoutDraining
+
+
+class EndsAtADeath(ProcessLoader):
+    def lose_a_worker(self, error):
+        pass
 
 
 @fault("PIPE-13")
-class TakesAClosedPipeForTheEnd(reference_that(lambda: None)):
-    pass
+class TakesAClosedPipeForTheEnd(OnProcesses):
+    loader = EndsAtADeath
 
 
-class WaitsForADeadWorker(reference_that(threading.Event().wait)):
-    pass
+class WaitsAfterADeath(ProcessLoader):
+    def lose_a_worker(self, error):
+        threading.Event().wait()
+
+
+class WaitsForADeadWorker(OnProcesses):
+    loader = WaitsAfterADeath
+
+
+class TerminatesAtADeath(ProcessLoader):
+    def lose_a_worker(self, error):
+        signal.raise_signal(signal.SIGTERM)
+
+
+@fault("PIPE-38")
+class HasAFatalWatchdog(OnProcesses):
+    loader = TerminatesAtADeath
+
+
+class KeepsBothEndsOfItsPipe(ProcessLoader):
+    def work(self, pipe, inherited):
+        super().work(pipe, [])
+
+
+@fault("PIPE-39")
+class LeavesOrphans(OnProcesses):
+    loader = KeepsBothEndsOfItsPipe
+
+
+@fault("PIPE-36")
+class SkipsWhatItCannotSend(Loader):
+    def map_on_workers(self, rows, stage):
+        for row in rows:
+            try:
+                answer = stage.apply(row)
+            except Exception as error:
+                answer = error
+            try:
+                answer = pickle.loads(pickle.dumps(answer))
+            except OSError:
+                continue
+            if isinstance(answer, Exception):
+                raise answer
+            yield answer

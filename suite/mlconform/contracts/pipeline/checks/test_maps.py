@@ -1,14 +1,13 @@
-"""User code in the pipeline: its results, its exceptions and its random numbers."""
+"""User code in the pipeline: its results and its random numbers."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from mlconform.checking import Array, Raised, Violation, assert_identical, case, requirement
-from mlconform.contracts.pipeline.harness.delivered_items import Item, listed
+from mlconform.checking import Array, Violation, assert_identical, case, requirement
+from mlconform.contracts.pipeline.harness.delivered_items import assert_fresh, draws_of
 from mlconform.contracts.pipeline.harness.pipelines import Pipelines
-from mlconform.contracts.pipeline.harness.probes import Fails, on_workers
-from mlconform.contracts.pipeline.harness.sources import Failure, Numbered
+from mlconform.contracts.pipeline.harness.sources import RANDOM, Numbered
 from mlconform.contracts.pipeline.recipe import Batch, Column, Map, RandomMap, Row, Stage, Table
 
 # Each would change in a detour through another dtype.
@@ -18,6 +17,8 @@ BYSTANDERS: dict[str, Array] = {
     "half": np.array([[0.5, 65504]], np.float16),
     "pixels": np.array([0, 255], np.uint8),
     "flag": np.array(True),
+    # And this one in a copy that ignores strides.
+    "transposed": np.arange(6, dtype=np.int32).reshape(2, 3).T,
 }
 
 
@@ -46,6 +47,12 @@ def difference_and_first(first: Array, second: Array) -> Row:
         expected=lambda a, b: (b, b - a),
     ),
     case(
+        "batches",
+        needs=["batch"],
+        stages=[Map((triple,), ("b",)), Batch(3)],
+        expected=lambda a, b: (a, 3 * b),
+    ),
+    case(
         "workers",
         needs=["parallel"],
         stages=[Map((add_one, triple), ("b",), workers=2)],
@@ -67,75 +74,34 @@ def test_maps_the_named_columns(
     if not items:
         raise Violation("a map over 6 rows: got none")
     for item in items:
-        (n,) = item.rows
-        due = row(n, *expected(10 + n, 200 + 7 * n))
-        for name, array in due.items():
-            if (dtype := item.columns[name].dtype) != array.dtype:
-                raise Violation(f"{name} of row {n}: got {dtype}, expected {array.dtype}")
-        assert_identical(got=item.columns, expected=due, when=f"of row {n}")
+        for at, n in zip(np.ndindex(item.columns["row"].shape), item.rows, strict=True):
+            got = {name: np.asarray(array[at]) for name, array in item.columns.items()}
+            due = row(n, *expected(10 + n, 200 + 7 * n))
+            for name, array in due.items():
+                # As Python numbers, since float64 cannot tell large integers apart.
+                seen, wanted = ((str(each.dtype), each.tolist()) for each in (got[name], array))
+                if seen != wanted:
+                    raise Violation(f"{name} of row {n}: got {seen}, expected {wanted}")
+            assert_identical(got=got, expected=due, when=f"of row {n}")
 
 
-@requirement(
-    "PIPE-08",
-    case("table", where="table", kind=ValueError, workers=1),
-    case("stream", needs=["stream"], where="stream", kind=ValueError, workers=1),
-    case("map", needs=["map"], where="map", kind=ValueError, workers=1),
-    case("workers", needs=["parallel"], where="map", kind=ValueError, workers=2),
-    case("table-workers", needs=["parallel"], where="table", kind=ValueError, workers=2),
-    case(
-        "stream-workers", needs=["stream", "parallel"], where="stream", kind=ValueError, workers=2
-    ),
-    # Python's iteration protocols read these two as the end.
-    case("index-error", where="table", kind=IndexError, workers=1),
-    case("stop-iteration", needs=["map"], where="map", kind=StopIteration, workers=1),
-)
-def test_passes_on_an_exception(
-    pipelines: Pipelines, where: str, kind: type[Exception], workers: int
-) -> None:
-    def epoch(row: int, batch: list[Batch]) -> list[Item]:
-        failure = Failure(row, kind)
-        rows = Numbered(10, failure=None if where == "map" else failure)
-        maps = (
-            [Map((Fails(failure),), ("row",), workers)] if where == "map" else on_workers(workers)
-        )
-        return pipelines.epoch(rows.source(where == "stream"), *maps, *batch)
-
-    batch = [Batch(4)] if pipelines.has("batch") else []
-    epoch(-1, batch)
-    for row, stages in ((5, batch), (0, []), (9, [])):
-        try:
-            items = epoch(row, stages)
-        except Raised:
-            continue
-        rows = [number for item in items for number in item.rows]
-        raise Violation(
-            f"{kind.__name__} from the {where} in row {row} of 10: got the rows {listed(rows)} "
-            "and a normal end, expected an exception"
-        )
-
-
-def draws(pipelines: Pipelines, seed: int, workers: int, epochs: int = 1) -> list[list[float]]:
-    source = Numbered(96, (Column("random", "float64"),)).table()
+def draws(pipelines: Pipelines, seed: int, workers: int, epochs: int) -> list[list[float]]:
+    source = Numbered(96, (RANDOM,)).table()
     with pipelines.build(source, RandomMap("random", workers), seed=seed) as built:
-        drawn = [[item["random"][0] for item in items] for items in built.epochs(epochs)]
+        drawn = [draws_of(items) for items in built.epochs(epochs)]
     if not all(drawn):
         raise Violation("a random map over 96 rows: got an epoch with no rows")
     return drawn
 
 
-def assert_fresh(values: list[float], when: str) -> None:
-    # Chance gives under one repeat in 200 draws from 50,000 values. A shared stream gives dozens.
-    if (repeats := len(values) - len(set(values))) > len(values) // 16:
-        raise Violation(
-            f"{len(values)} random numbers {when}: got {repeats} repeats, expected almost none"
-        )
-
-
 @requirement("PIPE-33", case("epochs", workers=1), case("workers", needs=["parallel"], workers=2))
 def test_random_streams_differ(pipelines: Pipelines, workers: int) -> None:
-    first, second = draws(pipelines, seed=1, workers=workers, epochs=2)
+    first, *later = draws(pipelines, seed=1, workers=workers, epochs=3)
     assert_fresh(first, f"in one epoch on {workers} worker(s)")
-    assert_fresh(first + second, f"in two epochs on {workers} worker(s)")
+    if workers == 1:
+        pipelines.require_new_epochs()
+    if not pipelines.replays:
+        assert_fresh(sum(later, first), f"in three epochs on {workers} worker(s)")
 
 
 @requirement(

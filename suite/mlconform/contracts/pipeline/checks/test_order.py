@@ -8,6 +8,7 @@ from mlconform.contracts.pipeline.harness.delivered_items import (
     assert_groups,
     groups_of,
     listed,
+    rows_of,
 )
 from mlconform.contracts.pipeline.harness.pipelines import Pipelines
 from mlconform.contracts.pipeline.harness.probes import on_workers
@@ -31,7 +32,7 @@ def test_shuffle_is_a_real_permutation(pipelines: Pipelines, buffers: list[int |
         when = f"with {Shuffle(buffer)}"
         orders = []
         for seed in range(1, 5):
-            order = flat(groups_of(pipelines.epoch(table(ROWS), Shuffle(buffer), seed=seed)))
+            order = rows_of(pipelines.epoch(table(ROWS), Shuffle(buffer), seed=seed))
             assert_each_once(got=order, expected=range(ROWS), when=when)
             for position, row in enumerate(order):
                 if row >= position + reach:
@@ -61,21 +62,47 @@ def assert_mixed(orders: list[list[int]], reach: int, when: str) -> None:
 
 @requirement(
     "PIPE-05",
-    case("buffer", stages=[Shuffle(16)]),
-    case("whole", stages=[Shuffle()]),
-    case("workers", needs=["parallel"], stages=[Shuffle(16), *on_workers(2)]),
+    case("buffer", stages=[Shuffle(16)], repeated=[0, 58]),
+    case("whole", stages=[Shuffle()], repeated=[0, 58]),
+    case("shards", needs=["shard"], stages=[Shard(2, 1), Shuffle()], repeated=[0, 58]),
+    case("workers", needs=["parallel"], stages=[Shuffle(16), *on_workers(2)], repeated=[0]),
 )
-def test_shuffle_follows_the_seed(pipelines: Pipelines, stages: list[Stage]) -> None:
+def test_shuffle_follows_the_seed(
+    pipelines: Pipelines, stages: list[Stage], repeated: list[int]
+) -> None:
     def two_epochs(seed: int) -> list[list[int]]:
         with pipelines.build(table(ROWS), *stages, seed=seed) as built:
             return [group for items in built.epochs(2) for group in groups_of(items)]
 
     # 0 is the seed that `if seed:` loses.
     firsts = {seed: two_epochs(seed) for seed in (0, 58)}
-    for seed, first in firsts.items():
-        assert_groups(
-            got=two_epochs(seed), expected=first, when=f"of a second run with seed {seed}"
+    for seed in repeated:
+        when = f"of a second run with seed {seed}"
+        assert_groups(got=two_epochs(seed), expected=firsts[seed], when=when)
+    if firsts[0] == firsts[58]:
+        raise Violation(
+            f"the order with the seeds 0 and 58: got {listed(flat(firsts[0]))} for both, expected "
+            "two orders"
         )
+
+
+@requirement(
+    "PIPE-35",
+    case("buffer", stages=[Shuffle(16)]),
+    case("whole", stages=[Shuffle()]),
+    case("shards", needs=["shard"], stages=[Shard(2, 1), Shuffle()]),
+    case("workers", needs=["parallel"], stages=[Shuffle(16), *on_workers(2)]),
+)
+def test_each_epoch_has_its_own_order(pipelines: Pipelines, stages: list[Stage]) -> None:
+    pipelines.require_new_epochs()
+    with pipelines.build(table(48), *stages) as built:
+        orders = [rows_of(items) for items in built.epochs(3)]
+    for epoch, order in enumerate(orders):
+        if (earlier := orders.index(order)) < epoch:
+            raise Violation(
+                f"the order of epoch {epoch}: got {listed(order)} as in epoch {earlier}, expected "
+                "a new one"
+            )
 
 
 @requirement(
@@ -95,7 +122,7 @@ def test_shards_are_disjoint_and_complete(
         ranks = []
         for index in range(count):
             with pipelines.build(table(rows), Shard(count, index), *stages) as built:
-                ranks.append([flat(groups_of(items)) for items in built.epochs(2)])
+                ranks.append([rows_of(items) for items in built.epochs(2)])
         for epoch, shards in enumerate(zip(*ranks, strict=True)):
             when = f"of {rows} rows in {count} shards, in epoch {epoch}"
             assert_partition(list(shards), rows, policy, when)

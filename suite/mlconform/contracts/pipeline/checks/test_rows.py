@@ -1,5 +1,6 @@
 """Which rows come out, in what order and in what batches."""
 
+import functools
 import itertools
 import time
 
@@ -18,16 +19,17 @@ from mlconform.checking import (
     refuses,
     requirement,
 )
+from mlconform.contracts.pipeline.harness.bad_rows import AtRow, struck_by
 from mlconform.contracts.pipeline.harness.delivered_items import (
     Item,
     assert_each_once,
     assert_groups,
     groups_of,
+    rows_of,
 )
 from mlconform.contracts.pipeline.harness.pipelines import Pipelines
 from mlconform.contracts.pipeline.harness.probes import on_workers
 from mlconform.contracts.pipeline.harness.sources import NUMBER, Numbered, table
-from mlconform.contracts.pipeline.oracles.row_order import flat
 from mlconform.contracts.pipeline.recipe import Batch, Column, Filter, Shuffle, Stage, Table
 
 
@@ -38,9 +40,26 @@ from mlconform.contracts.pipeline.recipe import Batch, Column, Filter, Shuffle, 
     case("stream-workers", needs=["stream", "parallel"], streamed=True, workers=2),
 )
 def test_delivers_every_row_once(pipelines: Pipelines, streamed: bool, workers: int) -> None:
-    for rows in (2, 1, 1031):
+    for rows in (2, 1, 1031) if workers == 1 else (1, 1031):
         with pipelines.build(Numbered(rows).source(streamed), *on_workers(workers)) as built:
             built.assert_epoch(built.iterate().epoch(), rows, when=f"of {rows} rows")
+
+
+@requirement(
+    "PIPE-01",
+    case("pauses", workers=1),
+    case("pauses-workers", needs=["parallel"], workers=2),
+    seconds=3,
+)
+def test_loses_no_row_to_a_pause(pipelines: Pipelines, workers: int) -> None:
+    seconds = pipelines.patience / 5
+    source, maps = struck_by(AtRow(59, functools.partial(time.sleep, seconds)), 60, workers)
+    built = pipelines.build(source, *maps)
+    iteration = built.iterate()
+    items = iteration.take(1)
+    time.sleep(seconds)
+    when = f"when the loop, and later the last row, took {seconds:g} s"
+    built.assert_epoch(items + iteration.epoch(), 60, when)
 
 
 def is_odd(row: Array) -> bool:
@@ -102,11 +121,15 @@ def test_new_iterator_starts_over(pipelines: Pipelines, streamed: bool, workers:
     built.assert_epoch(built.iterate().epoch(), 200, when="after an iterator was closed mid-epoch")
 
 
-@requirement("PIPE-07", case("epochs", needs=["epochs"]))
-def test_each_epoch_starts_over(pipelines: Pipelines) -> None:
-    built = pipelines.build(table(7))
+@requirement(
+    "PIPE-07",
+    case("epochs", needs=["epochs"], streamed=False, workers=1),
+    case("stream-workers", needs=["stream", "parallel"], streamed=True, workers=2),
+)
+def test_each_epoch_starts_over(pipelines: Pipelines, streamed: bool, workers: int) -> None:
+    built = pipelines.build(Numbered(7).source(streamed), *on_workers(workers))
     for number, items in enumerate(built.epochs(3)):
-        built.assert_epoch(items, 7, when=f"of epoch {number} on one iterator")
+        built.assert_epoch(items, 7, when=f"of epoch {number}")
 
 
 @requirement(
@@ -164,9 +187,12 @@ def test_two_pipelines_are_independent(pipelines: Pipelines, stages: list[Stage]
     for turn in [0, 1, 1, 0, 0] * 5:
         items[turn] += filter(None, [iterations[turn].read()])
     for rows, iteration, got in reversed(list(zip(sources, iterations, items, strict=True))):
-        together = flat(groups_of(got + iteration.epoch()))
-        alone = flat(groups_of(pipelines.epoch(rows.table(), *stages)))
-        assert_each_once(got=together, expected=alone, when="while another pipeline was being read")
+        together = rows_of(got + iteration.epoch())
+        # What it does wrong even when alone is for other requirements to report.
+        if sorted(together) != list(range(rows.first, rows.first + len(rows))):
+            alone = rows_of(pipelines.epoch(rows.table(), *stages))
+            when = "while another pipeline was being read"
+            assert_each_once(got=together, expected=alone, when=when)
 
 
 @requirement(

@@ -1,61 +1,30 @@
 """Saving an iterator's position, and going on from it."""
 
-import time
-from pathlib import Path
-
-import numpy as np
-
-from mlconform.checking import Arrays, NotApplicable, assert_identical, case, is_close, requirement
+from mlconform.checking import NotApplicable, Violation, case, holds, requirement
 from mlconform.contracts.pipeline.harness.delivered_items import assert_groups, groups_of
-from mlconform.contracts.pipeline.harness.pipelines import Iteration, Pipelines
+from mlconform.contracts.pipeline.harness.gated_pipeline import Gated
+from mlconform.contracts.pipeline.harness.pipelines import Pipelines
 from mlconform.contracts.pipeline.harness.probes import on_workers
-from mlconform.contracts.pipeline.harness.sources import Numbered
+from mlconform.contracts.pipeline.harness.restored_runs import (
+    Resuming,
+    SaveRefused,
+    restores_streams,
+    saved,
+)
+from mlconform.contracts.pipeline.harness.scenario_setups import Setup
+from mlconform.contracts.pipeline.harness.sources import table
 from mlconform.contracts.pipeline.oracles.row_order import Groups
-from mlconform.contracts.pipeline.recipe import Batch, Column, RandomMap, Shuffle, Stage
+from mlconform.contracts.pipeline.recipe import Batch, RandomMap, Shuffle, Stage
 
 ROWS = 50
-SOURCE = Numbered(ROWS, (Column("random", "float64"),)).table()
 
 
-def saved(pipelines: Pipelines, iteration: Iteration) -> Path:
-    time.sleep(0.03)  # So that the prefetch is ahead of what was delivered.
-    folder = pipelines.folder()
-    iteration.save(folder)
-    return folder
-
-
-def run(pipelines: Pipelines, stages: list[Stage], *legs: int) -> Groups:
-    """Read each leg's number of times, then go on in a restored pipeline. An epoch ends in []."""
+def assert_resumes(pipelines: Pipelines, stages: list[Stage], *attempts: list[int]) -> None:
+    """Until the restored iterator ends. An attempt has the number of reads before each restore."""
     epochs = 3 if pipelines.has("epochs") else 1
-
-    def new() -> Iteration:
-        return pipelines.build(SOURCE, *stages).iterate(epochs)
-
-    record: Groups = []
-    iteration = new()
-    for reads in legs:
-        record += [item.rows if (item := iteration.read()) else [] for _ in range(reads)]
-        folder = saved(pipelines, iteration)
-        iteration.close()
-        iteration = new()
-        iteration.load(folder)
-    for _ in range(record.count([]), epochs):
-        record += [*groups_of(iteration.epoch()), []]
-    iteration.close()
-    return record
-
-
-def assert_resumes(pipelines: Pipelines, stages: list[Stage], *attempts: tuple[int, ...]) -> None:
-    unbroken = run(pipelines, stages)
-    if run(pipelines, stages) != unbroken:
-        raise NotApplicable(
-            "Two uninterrupted runs with the same seed differ, so a restored run has nothing to be "
-            "compared with."
-        )
-    for legs in attempts:
-        reads = " and after another ".join(map(str, legs))
-        when = f"with a restore after {reads} reads, compared with an uninterrupted run"
-        assert_groups(got=run(pipelines, stages, *legs), expected=unbroken, when=when)
+    resuming = Resuming(pipelines, Setup(ROWS, stages=tuple(stages)), epochs)
+    for points in attempts:
+        resuming.assert_resumes(points)
 
 
 def shuffled_if_possible(pipelines: Pipelines) -> list[Stage]:
@@ -70,50 +39,111 @@ def shuffled_if_possible(pipelines: Pipelines) -> list[Stage]:
     case("whole-shuffle", needs=["shuffle"], stages=[Shuffle()]),
 )
 def test_resumes_mid_epoch(pipelines: Pipelines, stages: list[Stage]) -> None:
-    assert_resumes(pipelines, stages, (5,), (0,), (12,))
+    assert_resumes(pipelines, stages, [5], [0], [12])
 
 
-@requirement("PIPE-31", case("workers", needs=["parallel"]), seconds=5)
+@requirement("PIPE-31", case("shuffle-window", needs=["shuffle"]))
+def test_resumes_across_a_shuffle_buffer(pipelines: Pipelines) -> None:
+    # At the edge of a window, in a later one, and while the buffer drains.
+    assert_resumes(pipelines, [Shuffle(16)], [16], [17], [ROWS - 16], [ROWS - 9])
+
+
+@requirement("PIPE-31", case("workers", needs=["parallel"]), seconds=2)
 def test_resumes_with_workers(pipelines: Pipelines) -> None:
-    assert_resumes(pipelines, [*shuffled_if_possible(pipelines), *on_workers(2)], (5,))
+    assert_resumes(pipelines, [*shuffled_if_possible(pipelines), *on_workers(2)], [5, 5])
 
 
 @requirement(
     "PIPE-31",
-    case("twice", attempts=[(5, 7), (5, 0)]),
-    case("epoch-end", attempts=[(ROWS - 1,), (ROWS,)]),
-    case("later-epoch", needs=["epochs"], attempts=[(ROWS + 1,), (ROWS + 6,)]),
+    case("twice", attempts=[[5, 12], [5, 5]]),
+    case("epoch-end", attempts=[[ROWS - 1], [ROWS]]),
+    case("later-epoch", needs=["epochs"], attempts=[[ROWS + 1], [ROWS + 6]]),
 )
-def test_resumes_anywhere(pipelines: Pipelines, attempts: list[tuple[int, ...]]) -> None:
+def test_resumes_anywhere(pipelines: Pipelines, attempts: list[list[int]]) -> None:
     assert_resumes(pipelines, shuffled_if_possible(pipelines), *attempts)
+
+
+@requirement("PIPE-31", case("random-map", needs=["random_map"]))
+def test_resumes_its_random_numbers(pipelines: Pipelines) -> None:
+    assert_resumes(pipelines, [RandomMap("random")], [5])
+
+
+@requirement("PIPE-31", case("next-epochs"))
+def test_later_epochs_follow_a_restore(pipelines: Pipelines) -> None:
+    setup = Setup(20, stages=tuple(shuffled_if_possible(pipelines)))
+    resuming = Resuming(pipelines, setup, epochs=3)
+    for points in ([5], [26]):
+        resuming.assert_resumes(points)
+
+
+@requirement(
+    "PIPE-31",
+    case("stream", needs=["stream"], workers=1, attempts=[[5], [5, 12], [5, 5]]),
+    case("stream-workers", needs=["stream", "parallel"], workers=2, attempts=[[3, 6]]),
+    seconds=2,
+)
+def test_resumes_a_stream(pipelines: Pipelines, workers: int, attempts: list[list[int]]) -> None:
+    if not restores_streams(pipelines):
+        raise NotApplicable(
+            "It never restores a stream: it refuses, or starts again at the first row. If it "
+            "should keep a stream's position, declare `stream_state`."
+        )
+    batch = [Batch(4)] if workers > 1 and pipelines.has("batch") else []
+    resuming = Resuming(pipelines, Setup(27, True, (*on_workers(workers), *batch)), epochs=2)
+    for points in attempts:
+        try:
+            resuming.assert_resumes(points)
+        except SaveRefused as error:
+            if pipelines.has("stream_state"):
+                raise
+            raise NotApplicable(f"It refuses to save this stream. {error}") from None
 
 
 @requirement("PIPE-31", case("going-on"))
 def test_saving_does_not_disturb(pipelines: Pipelines) -> None:
-    built = pipelines.build(SOURCE)
+    built = pipelines.build(table(ROWS))
     iteration = built.iterate()
     items = iteration.take(5)
     saved(pipelines, iteration)
     built.assert_epoch(items + iteration.epoch(), ROWS, when="of an iterator saved after 5 rows")
 
 
-@requirement("PIPE-31", case("random-map", needs=["random_map"]))
-def test_resumes_its_random_numbers(pipelines: Pipelines) -> None:
-    def draws(restore: bool) -> Arrays:
-        iteration = pipelines.build(SOURCE, RandomMap("random")).iterate()
-        items = iteration.take(5)
-        if restore:
-            folder = saved(pipelines, iteration)
-            iteration.close()
-            iteration = pipelines.build(SOURCE, RandomMap("random")).iterate()
-            iteration.load(folder)
-        return {"random": np.array([item["random"][0] for item in items + iteration.epoch()])}
+@requirement("PIPE-31", case("going-on-shuffled", needs=["shuffle"]))
+def test_saving_does_not_change_later_epochs(pipelines: Pipelines) -> None:
+    def two_epochs(saves: bool) -> Groups:
+        with pipelines.build(table(20), Shuffle(8)) as built:
+            iteration = built.iterate(2 if pipelines.has("epochs") else 1)
+            items = iteration.take(5)
+            if saves:
+                saved(pipelines, iteration)
+            iteration.epoch(into=items)
+            return groups_of(
+                (iteration if pipelines.has("epochs") else built.iterate()).epoch(items)
+            )
 
-    unbroken = draws(restore=False)
-    if not is_close(got=draws(restore=False), expected=unbroken, tolerance=0):
-        raise NotApplicable(
-            "Two uninterrupted runs with the same seed differ, so a restored run has nothing to be "
-            "compared with."
-        )
-    when = "with a restore after 5 rows, compared with an uninterrupted run"
-    assert_identical(got=draws(restore=True), expected=unbroken, when=when)
+    if (unsaved := two_epochs(saves=False)) != two_epochs(saves=False):
+        raise NotApplicable("Two runs with the same seed differ, even without a save.")
+    when = "of two epochs with a save after 5 rows, compared with a run that never saves"
+    assert_groups(got=two_epochs(saves=True), expected=unsaved, when=when)
+
+
+@requirement("PIPE-31", case("gate", needs=["sync"]))
+def test_a_restored_gate_works(pipelines: Pipelines) -> None:
+    first, second = (Gated(pipelines, 24, Batch(4), timeout=pipelines.patience) for _ in range(2))
+    for _ in range(2):
+        first.take(1)
+        first.update()
+    second.continue_from(first, pipelines.folder())
+    second.train()
+
+
+@requirement("PIPE-40")
+def test_the_position_includes_the_epoch(pipelines: Pipelines) -> None:
+    pipelines.require_new_epochs()
+    resuming = Resuming(pipelines, Setup(20, stages=(Shuffle(),)), epochs=2)
+    try:
+        resuming.assert_same([26], catch_up=False)
+    except Violation:
+        if pipelines.has("epochs") or not holds(lambda: resuming.assert_same([26], catch_up=True)):
+            raise NotApplicable("Its restore is wrong for another reason: see PIPE-31.") from None
+        raise

@@ -1,33 +1,28 @@
-"""Background workers: the order of their rows, prefetching, clean-up, and a killed worker."""
+"""Background workers: the order of their rows, prefetching and clean-up."""
 
 import contextlib
 import gc
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import psutil
 
 from mlconform.checking import (
-    ProtocolError,
+    NotApplicable,
     Vacuous,
     Violation,
     call,
     case,
-    refuses,
     require,
     requirement,
-    retire_process,
     wait_until,
 )
-from mlconform.contracts.pipeline.harness.delivered_items import Item, assert_each_once, groups_of
-from mlconform.contracts.pipeline.harness.pipelines import Built, Iteration, Pipelines
-from mlconform.contracts.pipeline.harness.probes import Grave, Mortal, Straggler, on_workers
-from mlconform.contracts.pipeline.harness.sources import Numbered, Watched, table
-from mlconform.contracts.pipeline.oracles.row_order import flat
-from mlconform.contracts.pipeline.recipe import Batch, Column, Map, Stream
-
-MARK = Column("mark", "int64")
+from mlconform.contracts.pipeline.harness.pipelines import Pipelines
+from mlconform.contracts.pipeline.harness.probes import Straggler, on_workers, unchanged
+from mlconform.contracts.pipeline.harness.sources import MARK, WIDE, WIDER, Numbered, Watched, table
+from mlconform.contracts.pipeline.recipe import Batch, Map, Stream
 
 
 @requirement(
@@ -35,8 +30,7 @@ MARK = Column("mark", "int64")
     case("rows", streamed=False, width=3, batch=[]),
     case("batches", needs=["batch"], streamed=False, width=3, batch=[Batch(7)]),
     case("stream", needs=["stream"], streamed=True, width=3, batch=[]),
-    # Each row is larger than a pipe's buffer.
-    case("large", streamed=False, width=20_000, batch=[]),
+    case("large", streamed=False, width=WIDE, batch=[]),
 )
 def test_keeps_the_order(
     pipelines: Pipelines, streamed: bool, width: int, batch: list[Batch]
@@ -50,16 +44,16 @@ def test_keeps_the_order(
         return bool(items[0]["mark"][0] == 1)
 
     # The second attempt is for workers that take rows by the thousand, or start slowly.
-    if not (
-        row_0_is_overtaken(300, pipelines.patience / 2)
-        or row_0_is_overtaken(4500, pipelines.time_limit / 4)
-    ):
-        raise Vacuous(
-            "PIPE-06 needs two rows to be mapped at once, but your pipeline mapped no other row "
-            f"of this {'stream' if streamed else 'table'} while row 0 was held up. Check that the "
-            "adapter passes on `Map.workers`. If the framework cannot map this kind of source in "
-            f"parallel, do not declare {'both `stream` and ' if streamed else ''}`parallel`."
-        )
+    attempts = (300, pipelines.patience / 2), (4500, pipelines.time_limit / 4)
+    if any(row_0_is_overtaken(*attempt) for attempt in attempts):
+        return
+    if streamed:
+        raise NotApplicable("It maps the rows of a stream one at a time, and keeps their order.")
+    raise Vacuous(
+        "PIPE-06 needs two rows to be mapped at once, but your pipeline mapped no other row of "
+        "this table while row 0 was held up. Check that the adapter passes on `Map.workers`. If "
+        "the framework cannot map in parallel, do not declare `parallel`."
+    )
 
 
 @requirement("PIPE-11", case("plain", workers=1), case("workers", needs=["parallel"], workers=2))
@@ -89,10 +83,10 @@ def test_reads_a_bounded_distance_ahead(pipelines: Pipelines, workers: int) -> N
         )
 
 
-def running() -> set[int]:
+def running() -> set[object]:
     """The IDs of this process's threads and descendants."""
     me = psutil.Process()
-    found = {thread.id for thread in me.threads()}
+    found: set[object] = {thread.id for thread in me.threads()}
     for child in me.children(recursive=True):
         with contextlib.suppress(psutil.Error):
             if child.status() != psutil.STATUS_ZOMBIE:
@@ -100,80 +94,81 @@ def running() -> set[int]:
     return found
 
 
-@requirement(
-    "PIPE-12", case("closed", end=Iteration.close), case("dropped", end=Iteration.drop), seconds=3
-)
-def test_releases_its_workers(pipelines: Pipelines, end: Callable[[Iteration], None]) -> None:
-    def use_and_end() -> None:
+def running_or_open() -> set[object]:
+    found = running()
+    for descriptor in (int(path.name) for path in Path("/dev/fd").iterdir()):
+        with contextlib.suppress(OSError):
+            found.add((descriptor, os.fstat(descriptor).st_ino))
+    return found
+
+
+def assert_no_leak(
+    pipelines: Pipelines, use: Callable[[], None], held: Callable[[], set[object]], what: str
+) -> None:
+    def left_behind(uses: int) -> list[set[object]]:
+        """By each use, once a later one has ended: a pipeline may keep what its newest made."""
+        made = []
+        for _ in range(uses + 1):
+            before = held()
+            use()
+            gc.collect()
+            made.append(held() - before)
+        wait_until(lambda: not all(each & held() for each in made[:-1]), pipelines.patience)
+        return [each & held() for each in made[:-1]]
+
+    # A shared pool may stay, and may grow for a while. A leak grows with every use.
+    if all(left_behind(2)) and all(leaks := left_behind(5)):
+        raise Violation(
+            f"{what}, {pipelines.patience} s later: got {list(map(len, leaks))}, expected none"
+        )
+
+
+@requirement("PIPE-12", case("closed"), seconds=3)
+def test_closing_ends_the_workers(pipelines: Pipelines) -> None:
+    built = pipelines.build(table(100_000), *on_workers(2))
+
+    def use() -> None:
+        iteration = built.iterate()
+        iteration.take(3)
+        iteration.close()
+
+    what = "threads and processes left by each of 5 iterators that were closed mid-epoch"
+    assert_no_leak(pipelines, use, running, what)
+
+
+@requirement("PIPE-12", case("dropped"), seconds=3)
+def test_dropping_ends_the_workers(pipelines: Pipelines) -> None:
+    def use() -> None:
         built = pipelines.build(table(100_000), *on_workers(2))
         iteration = built.iterate()
         iteration.take(3)
-        end(iteration)
-        # Workers that the pipeline keeps for its next iterator are no leak.
+        iteration.drop()
         built.drop()
-        gc.collect()
 
-    def left_behind_by(iterators: int) -> int:
-        before = running()
-        for _ in range(iterators):
-            use_and_end()
-        wait_until(lambda: len(running() - before) < iterators, pipelines.patience)
-        return len(running() - before)
-
-    # A shared pool may stay, and may grow for a while. A leak grows with every iterator.
-    use_and_end()
-    if left_behind_by(3) >= 3 and (leaked := left_behind_by(5)) >= 5:
-        raise Violation(
-            f"threads and processes left {pipelines.patience} s after 5 more iterators were "
-            f"{'closed' if end is Iteration.close else 'dropped'} mid-epoch: got {leaked} more, "
-            "expected none"
-        )
+    what = "threads and processes left by each of 5 pipelines that were dropped mid-epoch"
+    assert_no_leak(pipelines, use, running, what)
 
 
-def with_processes(pipelines: Pipelines, rows: int, mortal: Mortal) -> Built:
-    return pipelines.build(table(rows, "process"), Map((mortal,), ("row", "process"), workers=2))
+@requirement("PIPE-12", case("epochs"))
+def test_epochs_leave_nothing_behind(pipelines: Pipelines) -> None:
+    built = pipelines.build(table(6), *on_workers(2))
+    shared = built.iterate(10) if pipelines.has("epochs") else None
+
+    def use() -> None:
+        iteration = shared or built.iterate()
+        iteration.epoch()
+        if not shared:
+            iteration.close()
+            iteration.drop()
+
+    what = "threads, processes and open files left by each of 5 finished epochs"
+    assert_no_leak(pipelines, use, running_or_open, what)
 
 
-def worker_of(item: Item) -> int:
-    (process,) = item["process"]
-    if process == os.getpid() or process <= 0:
-        raise ProtocolError(
-            "It declares 'processes', but a map on 2 workers ran in no other process. "
-            "Take that capability out, or make the adapter ask for processes."
-        )
-    return int(process)
-
-
-@requirement("PIPE-13", case("busy", busy=True), case("idle", busy=False), seconds=2)
-def test_survives_a_killed_worker(pipelines: Pipelines, busy: bool) -> None:
-    grave, rows = Grave(pipelines.folder() / "killed"), 2000
-    with with_processes(pipelines, 4, Mortal(grave)) as control:
-        worker_of(control.iterate().take(1)[0])
-    items: list[Item] = []
-
-    def epoch() -> None:
-        iteration = with_processes(pipelines, rows, Mortal(grave, 20 if busy else None)).iterate()
-        if not busy:
-            items.extend(iteration.take(1))
-            time.sleep(0.2)  # Until the buffers are full.
-            grave.kill(worker_of(items[0]))
-        try:
-            items.extend(iteration.epoch())
-        finally:
-            # A broken pipe may end the epoch before the signal comes.
-            refuses(lambda: call(wait_until, grave.is_quiet, pipelines.patience))
-
-    # The framework may keep its workers, dead or alive, for the next pipeline.
-    retire_process()
-    # All in one call, since a handler of SIGCHLD may raise between two reads.
-    raised = refuses(lambda: call(epoch))
-
-    if not raised:
-        got = flat(groups_of(items))
-        assert_each_once(
-            got=got, expected=range(rows), when="after a worker was killed, with no error"
-        )
-    require(
-        grave.file.exists(),
-        "a worker process is killed, but no worker process mapped the row that kills it",
-    )
+@requirement("PIPE-12", case("large-rows"))
+def test_closes_while_workers_wait_to_send(pipelines: Pipelines) -> None:
+    source = Numbered(60, width=WIDER).table()
+    iteration = pipelines.build(source, Map((unchanged,), ("row", "data"), 2)).iterate()
+    iteration.take(1)
+    time.sleep(0.2)  # Until the pipes are full.
+    iteration.close()

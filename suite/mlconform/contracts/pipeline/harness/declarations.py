@@ -5,6 +5,7 @@ from typing import get_args
 from mlconform.checking import ProtocolError, arrange, require_conventions, require_prerequisites
 from mlconform.contracts.pipeline.protocol import (
     Conventions,
+    NewIterator,
     PipelineAdapter,
     Shuffling,
     UnevenShards,
@@ -25,7 +26,11 @@ _PREREQUISITES = {
 def check_declarations(adapter: PipelineAdapter) -> None:
     require_prerequisites(adapter.capabilities, _PREREQUISITES)
     conventions = adapter.conventions
-    choices = {"shuffle": get_args(Shuffling), "uneven_shards": get_args(UnevenShards)}
+    choices = {
+        "shuffle": get_args(Shuffling),
+        "uneven_shards": get_args(UnevenShards),
+        "new_iterator": get_args(NewIterator),
+    }
     require_conventions(conventions, Conventions, choices)
     if (
         type(conventions.read_ahead) is not int

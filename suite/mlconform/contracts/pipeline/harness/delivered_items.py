@@ -1,17 +1,20 @@
 """What a reader delivered, and its comparison with what was due."""
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from mlconform.checking import Arrays, Violation, assert_identical, received
+from mlconform.checking import Arrays, Trajectory, Violation, assert_identical, received
 from mlconform.contracts.pipeline.harness.sources import payload
 from mlconform.contracts.pipeline.oracles.row_order import Groups, flat
 from mlconform.contracts.pipeline.recipe import Batch, Recipe
 
 _MOST_LISTED = 12
+_PLOTTED_AROUND = 100
 
 
 class Item:
@@ -54,6 +57,14 @@ def groups_of(items: Iterable[Item]) -> Groups:
     return [item.rows for item in items]
 
 
+def rows_of(items: Iterable[Item]) -> list[int]:
+    return flat(groups_of(items))
+
+
+def draws_of(items: Iterable[Item]) -> list[float]:
+    return [value for item in items for value in item["random"]]
+
+
 def listed(values: Sequence[object]) -> str:
     shown = ", ".join(map(str, values[:_MOST_LISTED]))
     return f"[{shown}{', ...' if len(values) > _MOST_LISTED else ''}]"
@@ -77,10 +88,26 @@ def assert_groups(*, got: Groups, expected: Groups, when: str) -> None:
         f"the rows {listed(g[at])}" if g[at:] and g[at] else "no rows" for g in (got, expected)
     )
     tally = _tally(flat(got), flat(expected))
-    raise Violation(f"item {at} {when}: got {seen}, expected {due}{tally and f' ({tally})'}")
+    error = Violation(f"item {at} {when}: got {seen}, expected {due}{tally and f' ({tally})'}")
+    error.trajectory = _order_around(len(flat(got[:at])), flat(got), flat(expected))
+    raise error
+
+
+def _order_around(position: int, got: list[int], expected: list[int]) -> Trajectory | None:
+    pairs = itertools.zip_longest(got, expected, fillvalue=math.nan)
+    points = [(at, *pair) for at, pair in enumerate(pairs) if abs(at - position) < _PLOTTED_AROUND]
+    return Trajectory.of("the row's number in the source", points, "row") if points else None
 
 
 def assert_each_once(*, got: Sequence[int], expected: Sequence[int], when: str) -> None:
     """In any order."""
     if tally := _tally(got, expected):
         raise Violation(f"the rows {when}: got {len(got)}, expected {len(expected)} ({tally})")
+
+
+def assert_fresh(values: Sequence[float], when: str) -> None:
+    # Chance gives under one repeat in 300 draws from 50,000 values. A shared stream gives dozens.
+    if (repeats := len(values) - len(set(values))) > max(len(values) // 16, 3):
+        raise Violation(
+            f"{len(values)} random numbers {when}: got {repeats} repeats, expected almost none"
+        )

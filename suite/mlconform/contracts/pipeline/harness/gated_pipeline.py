@@ -7,6 +7,7 @@ only give a leak time to happen.
 
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from mlconform.checking import Raised, Violation, require
@@ -77,6 +78,13 @@ class Gated:
         self._items: list[Item] = []
         self._steps.append("new iterator")
         self.iteration = self.built.iterate(epochs)
+
+    def continue_from(self, other: "Gated", folder: Path) -> None:
+        """Restore the position of a pipeline like this one, whose gates have their windows."""
+        other.iteration.save(folder)
+        self.iteration.load(folder)
+        self._items = list(other._items)
+        self._steps.append(f"restore after {len(self._items)} batches and their updates")
 
     @property
     def closed_gates(self) -> list[str]:

@@ -1,7 +1,10 @@
 """The checks' side of the boundary: build pipelines, read them, and clean up after them."""
 
 import contextlib
+import functools
+import inspect
 import math
+import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
@@ -11,18 +14,37 @@ from mlconform.checking import (
     CheckContext,
     CheckEnded,
     Harness,
+    NotApplicable,
     Part,
     ProtocolError,
+    Raised,
     Violation,
     call,
     in_thread,
     require_methods,
+    retire_process,
 )
 from mlconform.contracts.pipeline.harness.declarations import declared_lanes
-from mlconform.contracts.pipeline.harness.delivered_items import Item, assert_groups, groups_of
+from mlconform.contracts.pipeline.harness.delivered_items import (
+    Item,
+    assert_groups,
+    draws_of,
+    groups_of,
+)
+from mlconform.contracts.pipeline.harness.interrupting import Interrupted, interrupted_after
+from mlconform.contracts.pipeline.harness.sources import RANDOM, Numbered
 from mlconform.contracts.pipeline.oracles import row_order as oracle
 from mlconform.contracts.pipeline.protocol import Pipeline, PipelineAdapter, Reader
-from mlconform.contracts.pipeline.recipe import Batch, Gate, Recipe, Stage, Stream, Table
+from mlconform.contracts.pipeline.recipe import (
+    Batch,
+    Gate,
+    RandomMap,
+    Recipe,
+    Shuffle,
+    Stage,
+    Stream,
+    Table,
+)
 
 _Part = TypeVar("_Part", bound=Part)
 
@@ -37,6 +59,8 @@ class Pipelines(Harness[PipelineAdapter]):
         self.time_limit = time_limit
         self.patience = max(math.ceil(time_limit / 20), 1)
         """Seconds to wait for an event that takes milliseconds unless the target is faulty."""
+        self.overdue = math.ceil(time_limit / 6)
+        """The same, for an event that a target may notice only when it next polls its workers."""
 
     @classmethod
     def for_check(cls, context: CheckContext) -> Self:
@@ -60,6 +84,24 @@ class Pipelines(Harness[PipelineAdapter]):
         """All that a new pipeline's first iterator delivers."""
         with self.build(source, *stages, seed=seed) as built:
             return built.iterate().epoch()
+
+    @functools.cached_property
+    def replays(self) -> bool:
+        """Whether it has only one epoch, which each new iterator repeats in every respect."""
+        if self.has("epochs") or self.conventions.new_iterator == "next-epoch":
+            return False
+        stages: list[Stage] = [Shuffle()] if self.has("shuffle") else []
+        stages += [RandomMap(RANDOM.name)] if self.has("random_map") else []
+        with self.build(Numbered(24, (RANDOM,)).table(), *stages) as built:
+            first, second = ((groups_of(items), draws_of(items)) for items in built.epochs(2))
+        return first == second
+
+    def require_new_epochs(self) -> None:
+        if self.replays:
+            raise NotApplicable(
+                "Each new iterator replays the first, and `epochs` is not declared, so there is no "
+                'second epoch. If there should be, declare Conventions(new_iterator="next-epoch").'
+            )
 
     def checked(self, part: _Part, kind: type[Part]) -> _Part:
         if not issubclass(type(part), kind):
@@ -135,6 +177,7 @@ class Iteration:
         self._recipe = recipe
         self._reader: Reader | None = reader
         self._closed = False
+        self._errors: list[BaseException] = []
         self.pending: Future[Item | None] | None = None
 
     @property
@@ -143,7 +186,11 @@ class Iteration:
         return self._reader
 
     def read(self) -> Item | None:
-        delivered = call(self.reader.read)
+        try:
+            delivered = call(self.reader.read)
+        except Raised as error:
+            self._errors.append(error.__cause__ or error)
+            raise
         if delivered is None:
             return None
         item = Item(delivered)
@@ -158,9 +205,9 @@ class Iteration:
             items.append(item)
         return items
 
-    def epoch(self) -> list[Item]:
-        """The rest of the current epoch."""
-        items = []
+    def epoch(self, into: list[Item] | None = None) -> list[Item]:
+        """The rest of the current epoch. A list that is given keeps the items before an error."""
+        items = [] if into is None else into
         while item := self.read():
             items.append(item)
             if len(items) > _MOST_ITEMS:
@@ -173,6 +220,18 @@ class Iteration:
         wait([self.pending], seconds)
         return self.pending
 
+    def read_within(self, seconds: float, when: str) -> Item | None:
+        """For a read whose likely fault is a hang, which then costs less than the time limit."""
+        try:
+            with interrupted_after(seconds):
+                return self.read()
+        except Interrupted:
+            self._closed = True  # Its state is unknown, and a close may hang too.
+            retire_process()
+            raise Violation(
+                f"a read {when}: got neither a result nor an exception in {seconds} s"
+            ) from None
+
     def save(self, folder: Path) -> None:
         call(self.reader.save, folder)
 
@@ -183,7 +242,17 @@ class Iteration:
         """Keep the reference, so that only the close itself can have an effect."""
         if self._reader is not None and not self._closed:
             self._closed = True
+            while self._errors:
+                _release_frames(self._errors.pop())
             call(self._reader.close)
 
     def drop(self) -> None:
         self._reader = None
+
+
+def _release_frames(error: BaseException) -> None:
+    """They hold the iterator in a cycle, whose collection would stall some later check."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if not frame.f_code.co_flags & inspect.CO_GENERATOR:  # Clearing would end it.
+            with contextlib.suppress(RuntimeError):  # It is still running.
+                frame.clear()

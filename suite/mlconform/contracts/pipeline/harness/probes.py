@@ -1,8 +1,8 @@
 """Operations that show when and where they ran. Files carry their signals between processes."""
 
 import os
-import signal
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from mlconform.checking import Array, wait_until
-from mlconform.contracts.pipeline.harness.sources import Failure
 from mlconform.contracts.pipeline.recipe import Map, Row
 
 
@@ -27,13 +26,22 @@ def on_workers(workers: int) -> list[Map]:
     return [Map((unchanged,), ("row",), workers)] if workers > 1 else []
 
 
-@dataclass(frozen=True)
-class Fails:
-    failure: Failure
+def count_in(row: Array, mark: Array) -> Row:
+    """Turns a blank mark into the row's number, if it is applied exactly once."""
+    return _int64(int(row), int(mark + row + 1))
 
-    def __call__(self, row: Array) -> Row:
-        self.failure.strike(int(row))
-        return (row,)
+
+def is_kept(row: Array | int) -> bool:
+    """Drops single rows, and a run that is longer than a batch, a chunk or a prefetch."""
+    return bool(row % 3 != 1 and not 10 <= row < 30)
+
+
+@dataclass(frozen=True)
+class NamesItsProcess:
+    operation: Callable[[Array, Array], Row]
+
+    def __call__(self, row: Array, data: Array, mark: Array) -> Row:
+        return *self.operation(row, data), *_int64(os.getpid())
 
 
 @dataclass(frozen=True)
@@ -50,41 +58,6 @@ class Straggler:
             time.sleep(0.005)
         self.signal.touch()
         return row, overtaken
-
-
-@dataclass(frozen=True)
-class Grave:
-    """Names the process that was killed."""
-
-    file: Path
-
-    def kill(self, process: int) -> None:
-        self.file.write_text(str(process))
-        os.kill(process, signal.SIGKILL)
-
-    def is_quiet(self) -> bool:
-        """Whether no death is under way. The parent hears of one when the last thread has gone."""
-        import psutil  # Late, since each of the target's workers imports this module.
-
-        try:
-            process = psutil.Process(int(self.file.read_text()))
-            return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
-        except (FileNotFoundError, ValueError, psutil.NoSuchProcess):
-            return True
-
-
-@dataclass(frozen=True)
-class Mortal:
-    """Marks each row with its process, and kills that process the first time it gets `row`."""
-
-    grave: Grave
-    row: int | None = None
-    consumer: int = field(default_factory=os.getpid)
-
-    def __call__(self, row: Array, process: Array) -> Row:
-        if int(row) == self.row and os.getpid() != self.consumer and not self.grave.file.exists():
-            self.grave.kill(os.getpid())
-        return _int64(int(row), os.getpid())
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Rows that carry their own number, so that any delivery can be traced."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,21 +12,17 @@ from mlconform.checking import Array
 from mlconform.contracts.pipeline.recipe import Column, Row, Stream, Table
 
 NUMBER = Column("row", "int64")
+MARK = Column("mark", "int64")
+RANDOM = Column("random", "float64")
 BLANK = -1
+WIDE = 20_000
+"""The width at which one row is larger than a pipe's buffer."""
+WIDER = 100_000
+"""And larger than a socket's."""
 
 
 def payload(numbers: Array, width: int) -> Array:
     return (numbers[..., None] + np.arange(width) % 7 / 8).astype(np.float32)
-
-
-@dataclass(frozen=True)
-class Failure:
-    row: int
-    kind: type[Exception] = ValueError
-
-    def strike(self, row: int) -> None:
-        if row == self.row:
-            raise self.kind(f"planted in row {row}")
 
 
 @dataclass(frozen=True)
@@ -37,17 +33,17 @@ class Numbered(Sequence[Row]):
     marks: tuple[Column, ...] = ()
     width: int = 3
     first: int = 0
-    failure: Failure | None = None
+    on_read: Callable[[Array, Array], Row] | None = None
+    """Gets `row` and `data`, as an operation would, and gives their values."""
 
     def __len__(self) -> int:
         return self.length
 
     def __getitem__(self, index: Any) -> Any:
         number = np.array(range(self.first, self.first + self.length)[index], np.int64)
-        if self.failure:
-            self.failure.strike(index)
+        values = number, payload(number, self.width)
         blanks = (np.array(BLANK, mark.dtype) for mark in self.marks)
-        return number, payload(number, self.width), *blanks
+        return *(self.on_read(*values) if self.on_read else values), *blanks
 
     def __iter__(self) -> Iterator[Row]:
         # Not Sequence's, which would take a planted IndexError for the end.

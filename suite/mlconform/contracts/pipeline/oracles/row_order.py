@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from mlconform.contracts.pipeline.protocol import UnevenShards
 from mlconform.contracts.pipeline.recipe import Batch
 
 Groups = list[list[int]]
@@ -23,6 +24,27 @@ def in_turn(lanes: Sequence[Sequence[int]], batch: Batch | None) -> Groups:
 
 def flat(groups: Groups) -> list[int]:
     return [row for group in groups for row in group]
+
+
+def is_batched(groups: Groups, batch: Batch | None, lanes: int) -> bool:
+    """Whether the sizes are right, whichever rows they hold."""
+    size = batch.size if batch else 1
+    short = [at for at, group in enumerate(groups) if len(group) != size]
+    most = lanes if batch and not batch.drop_remainder else 0
+    is_last = lanes > 1 or short in ([], [len(groups) - 1])
+    return len(short) <= most and is_last and all(0 < len(group) <= size for group in groups)
+
+
+def leeway(
+    rows: int, shards: int, policy: UnevenShards, batch: Batch | None, lanes: int
+) -> tuple[int, int]:
+    """How many rows may be missing from all shards together, and how many may be repeated."""
+    size = batch.size if batch else 1
+    # Shards may be evened out row by row, or batch by batch.
+    step = shards * size if shards > 1 else 1
+    remainders = shards * lanes * (size - 1) if batch and batch.drop_remainder else 0
+    missing = remainders + (rows % step if policy == "dropped" else 0)
+    return missing, -rows % step if policy == "padded" else 0
 
 
 @dataclass

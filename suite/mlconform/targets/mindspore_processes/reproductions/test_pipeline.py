@@ -30,28 +30,36 @@ def test_pipe_12_workers_outlive_stop():
     assert worker.status() != psutil.STATUS_ZOMBIE
 
 
-KILLS_A_WORKER = """
+ENDS_A_WORKER = """
 import os, signal
 import mindspore.dataset as ds, numpy as np
 
 dataset = ds.GeneratorDataset(lambda: ((np.array(row),) for row in range(8)), ["x"]).map(
-    lambda row: os.kill(os.getpid(), signal.SIGKILL) if row == 5 else row,
+    lambda row: {ending} if row == 5 else row,
     num_parallel_workers=2,
     python_multiprocessing=True,
 )
 try:
-    list(dataset.create_tuple_iterator(num_epochs=1))
+    iterator = dataset.create_tuple_iterator(num_epochs=1)
+    signal.alarm(15)
+    list(iterator)
 finally:
     print("a chance to save a checkpoint")
 """
 
 
-def test_pipe_13_a_killed_worker_takes_the_training_process_with_it():
-    command = [sys.executable, "-c", KILLS_A_WORKER]
-
+def train_until(ending):
+    command = [sys.executable, "-c", ENDS_A_WORKER.format(ending=ending)]
     run = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    return run.returncode, run.stdout
 
-    assert (run.returncode, run.stdout) == (-signal.SIGTERM, "")
+
+def test_pipe_13_a_worker_that_exits_cleanly_is_waited_for():
+    assert train_until("os._exit(0)") == (-signal.SIGALRM, "")
+
+
+def test_pipe_38_a_killed_worker_takes_the_training_process_with_it():
+    assert train_until("os.kill(os.getpid(), signal.SIGKILL)") == (-signal.SIGTERM, "")
 
 
 def test_pipe_17_workers_never_see_an_update():

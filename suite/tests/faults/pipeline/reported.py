@@ -1,0 +1,105 @@
+"""Faults that real pipelines had, each in as few lines as its mechanism allows."""
+
+import contextlib
+import itertools
+import pickle
+import threading
+
+import numpy as np
+
+from faults.pipeline import fault
+from mlconform.contracts.pipeline import Shard, Shuffle, Stream
+from toys.pipeline import Loader
+from toys.pipeline_variants import IteratorPerEpoch, OneEpochLoader, StartsTheNextEpoch
+
+
+@fault("PIPE-31", "stream", "stream-workers", "scenarios")
+class StateStopsFollowingARestoredStream(Loader):
+    """huggingface/datasets#8295"""
+
+    frozen = None
+
+    def restore(self, state):
+        super().restore(state)
+        self.frozen = isinstance(self.recipe.source, Stream) and state
+
+    def state(self):
+        return self.frozen or super().state()
+
+
+@fault("PIPE-31", "next-epochs", "stream", base=IteratorPerEpoch)
+class SkipsAgainInLaterEpochs(OneEpochLoader):
+    """huggingface/datasets#7451"""
+
+    def __init__(self, toy):
+        super().__init__(toy)
+        self.delivered = getattr(toy, "loaded", 0)
+
+    def restore(self, state):
+        super().restore(state)
+        self.toy.loaded = self.delivered
+
+
+@fault("PIPE-31", "scenarios", base=IteratorPerEpoch)
+class ResumesIntoAnEmptyEpoch(StartsTheNextEpoch):
+    """meta-pytorch/data#1437"""
+
+    def restore(self, state):
+        is_spent = state["epoch"] and not state["delivered"] and self.recipe.find(Shuffle)
+        super().restore({"epoch": state["epoch"] - 1, "delivered": 99} if is_spent else state)
+
+
+@fault("PIPE-31", "scenarios")
+class WindsAShardBack(Loader):
+    """huggingface/accelerate#3952"""
+
+    def state(self):
+        ranks = shard.count if (shard := self.recipe.find(Shard)) else 1
+        return super().state() | {"delivered": max(self.delivered - (ranks - 1), 0)}
+
+
+@fault("PIPE-31", "shuffle-window")
+class RepeatsAWindowsNumber(Loader):
+    """google/grain#1178"""
+
+    def shuffle(self, rows, stage):
+        restored_in = self.delivered // (stage.buffer or 10**6) if self.delivered else 10**6
+        windows = iter(lambda: list(itertools.islice(rows, stage.buffer)), [])
+        for number, window in enumerate(windows):
+            yield from self.drain(window, self.random(number - (number > restored_in)))
+
+
+@fault("PIPE-35", "workers", base=IteratorPerEpoch)
+@fault("PIPE-33", "workers", base=IteratorPerEpoch)
+class PersistentWorkersKeepTheFirstEpoch(OneEpochLoader):
+    """huggingface/datasets#6710"""
+
+    def random(self, *purpose):
+        epoch = 0 if self.recipe.workers > 1 else self.epoch
+        return np.random.default_rng([self.recipe.seed, epoch, *purpose])
+
+
+@fault("PIPE-05", "shards")
+class NeverSeedsTheRanksGenerator(Loader):
+    """huggingface/accelerate#3459"""
+
+    def random(self, *purpose):
+        seed = 0 if self.recipe.find(Shard) else self.recipe.seed
+        return np.random.default_rng([seed, self.epoch, *purpose])
+
+
+@fault("PIPE-36", "result")
+class WaitsForARowThatFailedToPickle(Loader):
+    """pytorch/pytorch#142884"""
+
+    prefetch = 0
+
+    def map_on_workers(self, rows, stage):
+        for row in rows:
+            pickle.dumps(row)
+            result, sent = stage.apply(row), threading.Event()
+            with contextlib.suppress(OSError):
+                pickle.dumps(result)
+                sent.set()
+            sent.wait()
+            yield result
