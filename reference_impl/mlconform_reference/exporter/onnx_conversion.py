@@ -14,7 +14,6 @@ from mlconform_reference.exporter.size_rules import Guard
 from mlconform_reference.exporter.torch_speed import listing_operators_once
 
 _MOST_KEPT = 4
-_PACKED = torch.contiguous_format
 _translations: dict[str, tuple[Any, list[Guard]]] = {}
 """Graphs without their weights, each with the guards under which it holds."""
 
@@ -22,7 +21,8 @@ _translations: dict[str, tuple[Any, list[Guard]]] = {}
 def convert(capture: Capture, program: Program) -> tuple[Any, list[Guard]]:
     """The guards include those that a translation adds, as it does for adaptive pooling."""
     exported, key = capture.exported, _fingerprint(capture, program)
-    graph, guards = _translations.pop(key, None) or _translate(capture, program)
+    known = _translations.pop(key, None)
+    graph, guards = known or _translate(capture, program)
     _translations[key] = graph, guards
     for oldest in list(_translations)[:-_MOST_KEPT]:
         _translations.pop(oldest, None)
@@ -67,5 +67,6 @@ def _fingerprint(capture: Capture, program: Program) -> str:
     digest = hashlib.sha256(repr((code, sizes, signature)).encode())
     for name, tensor in _tensors(exported).items():
         if name in exported.constants:
-            digest.update(tensor.flatten().clone(memory_format=_PACKED).view(torch.uint8).numpy())
+            packed = tensor.flatten().clone(memory_format=torch.contiguous_format)
+            digest.update(packed.view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()

@@ -45,8 +45,8 @@ def _changing_sizes(form: Format, example: Mapping[str, int]) -> Iterator[Mappin
     for axis in form.dynamic:
         yield from ({axis: largest[axis]}, {axis: smallest[axis]})
         for other in (other for other in form.dynamic if other > axis):
-            shared = [size for size in form.dynamic[axis] if size in form.dynamic[other]]
-            for one, two in zip(shared[:2], shared[:2][::-1], strict=True):
+            shared = [size for size in form.dynamic[axis][:1000] if size in form.dynamic[other]][:2]
+            for one, two in zip(shared, shared[::-1], strict=True):
                 yield {axis: one, other: two}
 
 
