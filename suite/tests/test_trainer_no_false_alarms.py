@@ -15,7 +15,7 @@ from mlconform.contracts.trainer import Conventions, Trained, TrainerAdapter
 from toys.trainer import Toy
 
 # Those that start no child process.
-IN_PROCESS = "not TRN-09 and not TRN-17 and not TRN-19-full"
+IN_PROCESS = "not (TRN-09 or TRN-17 or TRN-19 or killed or async-optimiser)"
 
 
 def broken(run):
@@ -26,7 +26,7 @@ def test_the_base_of_the_faults_is_sound(check):
     run = check(Toy, "--mlconform-strict")
 
     assert run.status == 0
-    assert len(run.having("passed")) == 35
+    assert len(run.having("passed")) == 48
 
 
 @pytest.mark.framework("tensorflow")
@@ -44,14 +44,14 @@ def test_the_base_of_the_readers_faults_is_sound(check):
     [
         Conventions(reported_loss="window", remainder="dropped", short_window="averaged"),
         Conventions(reported_loss="running", remainder="carried", short_window="scaled"),
-        Conventions(bias_penalised=True, short_window="dropped"),
+        Conventions(bias_penalised=True, short_window="dropped", warmup_starts_at_zero=False),
     ],
 )
 def test_every_convention_passes(check, conventions):
     run = check(type("Other", (Toy,), {"conventions": conventions}), "-k", IN_PROCESS)
 
     assert not broken(run)
-    assert len(run.having("passed")) == 32
+    assert len(run.having("passed")) == 43
 
 
 class Streams(Toy):
@@ -150,6 +150,40 @@ class KeepsOneAndExitsOnErrors(Toy):
             sys.exit(f"error: {error}")
 
 
+class LeavesTheLossToTheUser(Toy):
+    """It sees only each micro-batch's mean, and does not know where an iterable's epoch ends."""
+
+    capabilities = tuple(set(Toy.capabilities) - {"masked_loss"})
+    conventions = Conventions(short_window="averaged", reported_loss="window")
+
+    def windows(self, job):
+        return Toy().windows(job) if job.iterable else super().windows(job)
+
+    def mean(self, job, parts):
+        own = [Toy.mean(self, job, [part]) for part in parts]
+        return {name: np.mean([each[name] for each in own], axis=0) for name in own[0]}
+
+    def loss(self, job, parts):
+        if len({part.targets for part in parts}) > 1 and self.is_training:
+            return np.mean([part.loss / part.targets for part in parts])
+        return super().loss(job, parts)
+
+    def part(self, job, state, examples, rows):
+        self.is_training = state.training
+        return super().part(job, state, examples, rows)
+
+
+class StopsAtANanScoreAndCountsNoSkippedUpdate(Toy):
+    def metrics(self, job, state):
+        metrics = super().metrics(job, state)
+        self.require_finite(metrics["loss"])
+        return metrics
+
+    def skip(self, job, state):
+        state.scale /= 4
+        state.step -= 1
+
+
 @pytest.mark.parametrize(
     "adapter",
     [
@@ -158,13 +192,15 @@ class KeepsOneAndExitsOnErrors(Toy):
         StopsOnEmptyInput,
         SavesAtTheStartAndReadsAhead,
         KeepsOneAndExitsOnErrors,
+        LeavesTheLossToTheUser,
+        StopsAtANanScoreAndCountsNoSkippedUpdate,
     ],
 )
 def test_another_design_passes(check, adapter):
     run = check(adapter, "--mlconform-strict")
 
     assert run.status == 0
-    assert len(run.having("passed")) == 35
+    assert len(run.having("passed")) == 47 + ("masked_loss" in adapter.capabilities)
 
 
 class Bare(TrainerAdapter):
@@ -176,7 +212,7 @@ def test_no_capability_is_needed(check):
     run = check(Bare, "--mlconform-strict")
 
     assert run.status == 0
-    assert run.having("passed") == {f"TRN-{n:02}" for n in (1, 2, 4, 8, 9, 11, 28, 31, 39)}
+    assert run.having("passed") == {f"TRN-{n:02}" for n in (1, 2, 4, 8, 9, 11, 28, 31, 39, 42, 46)}
 
 
 def test_a_job_holds_only_what_was_declared(check):
@@ -191,6 +227,14 @@ def test_a_job_holds_only_what_was_declared(check):
         "mixed_precision": "precision",
         "rotation": "keep",
         "best": "keep_best",
+        "token_model": "model",
+        "adamw": "weight_decay",
+        "warmup": "warmup",
+        "loss_scaling": "loss_scale",
+        "epochs": "epochs",
+        "iterable": "iterable",
+        "evaluate_mid_window": "evaluate_every_batches",
+        "async_save": "async_save",
     }
 
     class Strict(Toy):

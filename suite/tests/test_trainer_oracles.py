@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mlconform.contracts.trainer import Adam, Conventions, Sgd
-from mlconform.contracts.trainer.harness.problems import SCHEDULE, probe
+from mlconform.contracts.trainer.harness.problems import SCHEDULE, probe, with_tokens
 from mlconform.contracts.trainer.harness.video_problems import (
     small_model,
     video_batch,
@@ -48,6 +48,35 @@ def test_training_is_torchs_in_float64(rule):
     # torch adds 1e-6 to the norm that it clips by.
     assert trajectory.weights[-1]["kernel"] == pytest.approx(kernel.detach().numpy(), abs=2e-5)
     assert trajectory.losses == pytest.approx([loss.item() for loss in losses], abs=2e-5)
+
+
+@pytest.mark.framework("torch")
+def test_the_token_model_under_adamw_is_torchs_in_float64():
+    import torch
+
+    job = probe("cpu", optimizer=Adam(), rate=0.1, weight_decay=0.3, warmup=4, accumulate=2)
+    job = with_tokens(job, masked=True)
+    embedding, positions, bias = (torch.tensor(w, dtype=float) for w in job.weights.values())
+    groups = [{"params": [embedding.requires_grad_()]}]
+    groups += [{"params": [bias.requires_grad_()], "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, 0.1, (0.8, 0.95), 1e-12, weight_decay=0.3)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 4))
+    ids = torch.tensor(job.train.inputs)
+    labels = torch.tensor(np.where(job.train.mask, job.train.labels, -100))
+    for step in range(job.steps):
+        rows = slice(step % 2 * 8, step % 2 * 8 + 8)
+        logits = (embedding[ids[rows]] + positions) @ embedding.T + bias
+        loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels[rows])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+
+    run = oracle.train(job, Conventions())
+
+    for name, due in zip(job.weights, (embedding, positions, bias), strict=True):
+        assert run.weights[-1][name] == pytest.approx(due.detach().numpy(), abs=1e-9)
+    assert run.losses[-1] == pytest.approx(loss.item(), abs=1e-9)
 
 
 def test_average_precision_divides_by_all_positives():

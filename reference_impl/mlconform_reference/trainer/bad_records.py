@@ -37,6 +37,19 @@ def require_records(source: Source) -> None:
     raise DataError(f"There are no records in {source.shards[0]}{more}.")
 
 
+def count_records(source: Source) -> int:
+    """It reads every shard once, and decodes nothing."""
+    total = 0
+    for shard in range(len(source.shards)):
+        try:
+            records = source.read(tf.constant(shard, tf.int64))
+            total += int(records.reduce(tf.constant(0, tf.int64), lambda count, _: count + 1))
+        except tf.errors.OpError:
+            _check(source, shard)
+            raise
+    return total
+
+
 def _records(source: Source, shard: int) -> Iterator[Any]:
     count = 0
     try:

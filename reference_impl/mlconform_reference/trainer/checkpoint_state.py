@@ -24,7 +24,7 @@ def capture(step: int, config: Experiment, task: Task, training: Training) -> Ch
     return Checkpoint(
         step=step,
         weights=to_arrays(task.variables),
-        slots=to_arrays(training.optimizer.slots),
+        slots=to_arrays(training.slots),
         model=config.task.model.model_dump(mode="json"),
         position=training.position,
         order=training.stream.order,
@@ -45,7 +45,7 @@ def restore(
         *_other_variables(checkpoint.weights, task.variables),
     ]
     if training:
-        pairs.append((checkpoint.slots, training.optimizer.slots))
+        pairs.append((checkpoint.slots, training.slots))
         problems += (f"the optimiser's {each}" for each in _other_variables(*pairs[1]))
     if problems:
         raise CheckpointError(

@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,35 @@ def save(checkpoint: Checkpoint, folder: Path, keep: int | None) -> None:
     write_checkpoint(checkpoint, folder / f"ckpt-{checkpoint.step}.npz")
     for path in list(list_checkpoints(folder).values())[: -keep if keep else 0]:
         path.unlink(missing_ok=True)
+
+
+class Saver:
+    """In the background it writes one at a time, so a slow disk holds training back in the end."""
+
+    def __init__(self, folder: Path, keep: int | None, *, in_background: bool) -> None:
+        self._folder = folder
+        self._keep = keep
+        self._writer = ThreadPoolExecutor(1, "checkpoint") if in_background else None
+        self._pending: Future[None] | None = None
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """`checkpoint` must not share memory with the variables."""
+        self.wait()
+        if self._writer:
+            self._pending = self._writer.submit(save, checkpoint, self._folder, self._keep)
+        else:
+            save(checkpoint, self._folder, self._keep)
+
+    def wait(self) -> None:
+        """Raise the error of the last save, if it had one."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.shutdown()
+        self.wait()
 
 
 class Best:

@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             "Interrupted. Run the same command to resume from the last checkpoint.", file=sys.stderr
         )
         return 130
-    if signals or (deferred and result.step < config.trainer.train_steps):
+    if signals or result.is_interrupted:
         print(
             f"Stopped and saved at step {result.step}. Run the same command to resume.",
             file=sys.stderr,

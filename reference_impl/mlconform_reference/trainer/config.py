@@ -26,12 +26,19 @@ class RuntimeConfig(Section):
     tpu: str | None = None
     num_tpus: PositiveInt | None = None
     """How many of its cores to use. None takes all."""
-    mixed_precision_dtype: Annotated[Literal["float32", "bfloat16"], null_means("float32")] = (
-        "float32"
-    )
+    mixed_precision_dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"], null_means("float32")
+    ] = "float32"
+    initial_loss_scale: float | None = Field(default=None, ge=1, le=2.0**126)
+    """None is 2**15 in float16, and no loss scaling otherwise."""
     enable_xla: bool = False
     allow_open_ports: bool = False
     """Start a cluster on loopback even though other machines can reach its ports."""
+
+    @property
+    def first_loss_scale(self) -> float | None:
+        usual = 2.0**15 if self.mixed_precision_dtype == "float16" else None
+        return self.initial_loss_scale or usual
 
     @property
     def is_on_tpu(self) -> bool:
@@ -42,12 +49,16 @@ class TrainerConfig(Section):
     optimizer_config: OptimizerConfig = OptimizerConfig()
     seed: int = Field(default=0, ge=0, lt=2**31)
     train_steps: NonNegativeInt = 0
+    train_epochs: PositiveInt | None = None
+    """Replaces `train_steps` with the whole updates in so many passes over the records."""
     accumulation_steps: PositiveInt = 1
     steps_per_loop: PositiveInt = 20
     summary_interval: PositiveInt = 500
     checkpoint_interval: PositiveInt = 500
     max_to_keep: PositiveInt | None = 5
+    async_checkpointing: bool = False
     validation_interval: PositiveInt = 500
+    validation_interval_unit: Literal["updates", "batches"] = "updates"
     validation_steps: int = -1
     continuous_eval_timeout: NonNegativeFloat = 3600
     best_checkpoint_export_subdir: str = ""

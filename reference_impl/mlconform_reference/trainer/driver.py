@@ -1,15 +1,17 @@
 """The four modes."""
 
+import functools
 import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
 from mlconform_reference._atomic_files import atomic_write
 from mlconform_reference.trainer import checkpoint_state, checkpoints, task_checks
+from mlconform_reference.trainer.bad_records import count_records
 from mlconform_reference.trainer.checkpoint_file import Checkpoint
 from mlconform_reference.trainer.config_files import to_yaml
 from mlconform_reference.trainer.errors import CheckpointError, ConfigError
@@ -34,6 +36,17 @@ class Result:
     losses: dict[int, float] = field(default_factory=dict)
     """By step, the mean training loss since the report before."""
     evaluations: dict[int, dict[str, float]] = field(default_factory=dict)
+    is_interrupted: bool = False
+    """`should_stop` ended the training before its last step."""
+
+
+def _next_due(step: int, interval: int, per_update: int = 1) -> int:
+    """For an interval in batches, the update before the batch that ends it.
+
+    The weights do not change inside a window, so nothing is gained by stopping there.
+    """
+    intervals = -(-(step + 1) * per_update // interval)
+    return intervals * interval // per_update
 
 
 def run_experiment(
@@ -82,41 +95,65 @@ class _Run:
         self._resources.callback(training.release_input)
         evaluator = self._evaluator() if evaluating else None
         resumed = self._resume(training)
+        saver = checkpoints.Saver(
+            self._folder, trainer.max_to_keep, in_background=trainer.async_checkpointing
+        )
+        self._resources.enter_context(closing(saver))
+        last = self._last_step
 
-        def due(interval: int) -> bool:
-            return result.step % interval == 0 or result.step >= trainer.train_steps
+        def due(interval: int, per_update: int = 1) -> bool:
+            is_on_it = _next_due(result.step - 1, interval, per_update) == result.step
+            return is_on_it or result.step >= last
 
         def capture() -> Checkpoint:
             return checkpoint_state.capture(result.step, self._config, self._task, training)
 
-        intervals = [trainer.summary_interval, trainer.checkpoint_interval]
+        in_batches = trainer.validation_interval_unit == "batches"
+        validation = trainer.validation_interval, trainer.accumulation_steps if in_batches else 1
+        intervals = [(trainer.summary_interval, 1), (trainer.checkpoint_interval, 1)]
         if evaluator:
             self._open_best(evaluator)
-            intervals.append(trainer.validation_interval)
+            intervals.append(validation)
             # A kill may have come between that step's save and its evaluation.
-            if resumed and due(trainer.validation_interval):
+            if resumed and due(*validation):
                 self._evaluate(evaluator, capture)
         reported, total, seconds = result.step, 0.0, 0.0
-        while result.step < trainer.train_steps:
-            self._reporter.advance("steps", result.step, trainer.train_steps)
-            stops = ((result.step // interval + 1) * interval for interval in intervals)
-            stop = min(result.step + trainer.steps_per_loop, trainer.train_steps, *stops)
+        while result.step < last:
+            self._reporter.advance("steps", result.step, last)
+            stops = (_next_due(result.step, *interval) for interval in intervals)
+            stop = min(result.step + trainer.steps_per_loop, last, *stops)
             started = time.perf_counter()
             total += training.run(result.step, stop)
             seconds += time.perf_counter() - started
             result.step = stop
             stopping = 1 in values_of_all(self._strategy, int(should_stop()))
             if (stopping or due(trainer.checkpoint_interval)) and self._is_chief:
-                checkpoints.save(capture(), self._folder, trainer.max_to_keep)
+                saver.save(capture())
             if due(trainer.summary_interval):
                 self._report(total / (stop - reported), (stop - reported) / seconds)
                 reported, total, seconds = stop, 0.0, 0.0
             if stopping:
                 break
-            if evaluator and due(trainer.validation_interval):
+            if evaluator and due(*validation):
                 self._evaluate(evaluator, capture)
+        saver.wait()
+        result.is_interrupted = result.step < last
         # No worker leaves the cluster while another still needs it.
         values_of_all(self._strategy, result.step)
+
+    @functools.cached_property
+    def _last_step(self) -> int:
+        trainer = self._config.trainer
+        if not trainer.train_epochs:
+            return trainer.train_steps
+        records = trainer.train_epochs * count_records(self._task.source("train_data"))
+        per_update = self._config.task.train_data.global_batch_size * trainer.accumulation_steps
+        if records < per_update:
+            raise ConfigError(
+                f"trainer.train_epochs gives {records} record(s), and one update takes "
+                f"{per_update}. Raise it, or lower the batch size."
+            )
+        return records // per_update
 
     def evaluate_newest(self) -> None:
         evaluator = self._evaluator()
@@ -132,7 +169,7 @@ class _Run:
             )
         evaluator = self._evaluator()
         seen, since = None, time.monotonic()
-        while not (self.result.evaluations and self.result.step >= trainer.train_steps):
+        while not (self.result.evaluations and self.result.step >= self._last_step):
             if (files := self._files()) != seen:
                 seen = files
                 if self._evaluate_if_new(evaluator, keeping_best=True):
@@ -185,7 +222,7 @@ class _Run:
         if self._is_chief:
             checkpoints.set_aside(damaged)
         # Only now, so that a refused or idle run leaves the record of the real one.
-        if self._is_chief and self.result.step < self._config.trainer.train_steps:
+        if self._is_chief and self.result.step < self._last_step:
             path = self._folder / "params.yaml"
             try:
                 with atomic_write(path) as file:

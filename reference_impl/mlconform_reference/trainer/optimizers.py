@@ -1,12 +1,13 @@
-"""SGD and Adam on TensorFlow's fused kernels. Each replica updates its own copy."""
+"""SGD, Adam and AdamW on TensorFlow's fused kernels. Each replica updates its own copy."""
 
+import re
 from collections.abc import Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
 import tensorflow as tf
-from pydantic import Field, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
 
-from mlconform_reference._config.section import Section
+from mlconform_reference._config.section import Section, null_means
 from mlconform_reference.trainer.schedules import LearningRate, Warmup, rate_at
 
 
@@ -21,10 +22,33 @@ class Adam(Section):
     epsilon: PositiveFloat = 1e-7
 
 
+class AdamW(Adam):
+    weight_decay_rate: NonNegativeFloat = 0.0
+    exclude_from_weight_decay: Annotated[list[str], null_means([])] = Field(
+        default=["bias$", "beta$", "gamma$"]
+    )
+    """Regular expressions, which are searched for in the name of each variable."""
+
+    @field_validator("exclude_from_weight_decay")
+    @classmethod
+    def _check_patterns(cls, patterns: list[str]) -> list[str]:
+        for pattern in patterns:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+        return patterns
+
+    def decays(self, name: str) -> bool:
+        is_excluded = any(re.search(each, name) for each in self.exclude_from_weight_decay)
+        return bool(self.weight_decay_rate) and not is_excluded
+
+
 class Algorithm(Section):
-    type: Literal["sgd", "adam"] = "sgd"
+    type: Literal["sgd", "adam", "adamw"] = "sgd"
     sgd: Sgd = Sgd()
     adam: Adam = Adam()
+    adamw: AdamW = AdamW()
 
 
 class OptimizerConfig(Section):
@@ -37,25 +61,29 @@ class OptimizerConfig(Section):
 
 
 class Optimizer:
-    """Its only state is `slots`: the rate and Adam's corrections follow from the step."""
+    """Its only state is `slots`: Adam's corrections follow from the count of updates made."""
 
     def __init__(self, config: OptimizerConfig, weights: Mapping[str, tf.Variable]) -> None:
         self._config = config
         self._weights = weights
         algorithm = config.optimizer
         kinds = ["momentum"] if algorithm.sgd.momentum else []
-        kinds = ["mean", "square"] if algorithm.type == "adam" else kinds
+        kinds = kinds if algorithm.type == "sgd" else ["mean", "square"]
         self.slots = {
             f"{kind}/{name}": tf.Variable(tf.zeros(weight.shape), trainable=False)
             for name, weight in weights.items()
             for kind in kinds
         }
 
-    def apply(self, gradients: Mapping[str, tf.Tensor], step: tf.Tensor, rate: tf.Tensor) -> None:
-        if self._config.optimizer.type == "adam":
-            self._adam(gradients, rate, tf.cast(step + 1, tf.float32))
-        else:
+    def apply(self, gradients: Mapping[str, tf.Tensor], made: tf.Tensor, rate: tf.Tensor) -> None:
+        algorithm = self._config.optimizer
+        if algorithm.type == "sgd":
             self._sgd(gradients, rate)
+            return
+        for name in filter(algorithm.adamw.decays, gradients) if algorithm.type == "adamw" else ():
+            weight = self._weights[name]
+            weight.assign_sub(rate * algorithm.adamw.weight_decay_rate * weight)
+        self._adam(gradients, rate, tf.cast(made + 1, tf.float32))
 
     def _sgd(self, gradients: Mapping[str, tf.Tensor], rate: tf.Tensor) -> None:
         sgd = self._config.optimizer.sgd
@@ -74,7 +102,7 @@ class Optimizer:
                 tf.raw_ops.ResourceApplyGradientDescent(var=weight, alpha=rate, delta=gradient)
 
     def _adam(self, gradients: Mapping[str, tf.Tensor], rate: tf.Tensor, count: tf.Tensor) -> None:
-        adam = self._config.optimizer.adam
+        adam: Adam = getattr(self._config.optimizer, self._config.optimizer.type)
         powers = tf.pow(adam.beta_1, count), tf.pow(adam.beta_2, count)
         for name, gradient in gradients.items():
             tf.raw_ops.ResourceApplyAdam(

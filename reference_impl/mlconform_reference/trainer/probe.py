@@ -1,7 +1,7 @@
-"""A linear multi-label model on arrays in .npz files: the smallest task that uses the loop."""
+"""The smallest tasks that use the loop: a linear model and a token model, on .npz files."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -18,15 +18,27 @@ _Arrays = dict[str, NDArray[np.float32]]
 
 
 class ProbeModel(Section):
+    type: Literal["linear", "tokens"] = "linear"
     num_features: PositiveInt = 1
     num_classes: PositiveInt = 1
+    """For tokens, the size of the vocabulary."""
+    num_positions: PositiveInt = 1
+    """For tokens, the length of an example."""
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        features, classes = self.num_features, self.num_classes
+        if self.type == "linear":
+            return {"kernel": (features, classes), "bias": (classes,)}
+        positions = (self.num_positions, features)
+        return {"embedding": (classes, features), "positions": positions, "bias": (classes,)}
 
 
 class ProbeConfig(TaskConfig):
     model: ProbeModel = ProbeModel()
     dropout: float = Field(default=0.0, ge=0, lt=1)
     initial_weights: str = ""
-    """An .npz file with `kernel` and `bias`. Without it they are zero."""
+    """An .npz file with each of `model.shapes`. Without it they are zero."""
 
 
 class ProbeExperiment(Experiment):
@@ -57,9 +69,14 @@ class _Rows(Source):
 
     def __init__(self, paths: list[str], model: ProbeModel) -> None:
         self.shards = paths
-        targets = (-1, model.num_classes)
-        shapes = {"inputs": (-1, model.num_features), "labels": targets, "mask": targets}
+        inputs, targets = (-1, model.num_features), (-1, model.num_classes)
+        if model.type == "tokens":
+            inputs = targets = (-1, model.num_positions)
+        shapes = {"inputs": inputs, "labels": targets, "mask": targets}
         files = [_load(path, dict(shapes), optional=["mask"]) for path in paths]
+        for path, file in zip(paths, files, strict=True) if model.type == "tokens" else ():
+            if not np.isin([file["inputs"], file["labels"]], range(model.num_classes)).all():
+                raise DataError(f"{path} has a token outside 0 to {model.num_classes - 1}.")
         files = [{"mask": np.ones_like(file["labels"])} | file for file in files]
         self._starts = tf.constant(np.cumsum([0, *(len(file["mask"]) for file in files)]))
         self._columns = {
@@ -74,31 +91,41 @@ class _Rows(Source):
 
 
 class _ProbeTask(Task):
-    penalised = ("kernel",)
-
     def __init__(self, config: ProbeExperiment) -> None:
         self._config = config.task
         self._dtype = config.runtime.mixed_precision_dtype
-        model = config.task.model
-        shapes = {"kernel": (model.num_features, model.num_classes), "bias": (model.num_classes,)}
+        shapes = config.task.model.shapes
         initial = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         if config.task.initial_weights:
             initial = _load(config.task.initial_weights, shapes)
-        self.variables = {name: tf.Variable(value) for name, value in initial.items()}
+        self.variables = {
+            name: tf.Variable(value, trainable=name != "positions")
+            for name, value in initial.items()
+        }
+        self.penalised = shapes.keys() & {"kernel", "embedding"}
 
     def source(self, split: Split) -> Source:
         paths = match_files(getattr(self._config, split).input_path, f"task.{split}.input_path")
         return _Rows(paths, self._config.model)
 
     def forward(self, batch: Batch, training: bool, seed: tf.Tensor) -> Outputs:
-        inputs = batch["inputs"]
+        inputs, labels, ranking = batch["inputs"], batch["labels"], None
+        if has_tokens := self._config.model.type == "tokens":
+            embedding = self.variables["embedding"]
+            inputs = tf.gather(embedding, tf.cast(inputs, tf.int32)) + self.variables["positions"]
         if training and self._config.dropout:
             inputs = tf.nn.experimental.stateless_dropout(inputs, self._config.dropout, seed)
-        kernel = tf.cast(self.variables["kernel"], self._dtype)
-        logits = tf.cast(tf.cast(inputs, self._dtype) @ kernel, tf.float32) + self.variables["bias"]
-        losses = tf.nn.sigmoid_cross_entropy_with_logits(batch["labels"], logits)
+        kernel = tf.transpose(embedding) if has_tokens else self.variables["kernel"]
+        product = tf.cast(inputs, self._dtype) @ tf.cast(kernel, self._dtype)
+        logits = tf.cast(product, tf.float32) + self.variables["bias"]
+        if has_tokens:
+            ids = tf.cast(labels, tf.int32)
+            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(ids, logits)
+        else:
+            losses = tf.nn.sigmoid_cross_entropy_with_logits(labels, logits)
+            ranking = logits, labels
         return Outputs(
             losses=tf.reduce_sum(losses * batch["mask"], axis=1),
             targets=tf.reduce_sum(batch["mask"], axis=1),
-            ranking=(logits, batch["labels"]),
+            ranking=ranking,
         )

@@ -139,10 +139,12 @@ class Stream:
         return tf.cast(shards[first : first + self._cycle], tf.int64)
 
     def _block(self, number: tf.Tensor) -> tf.data.Dataset:
-        shards = tf.data.Dataset.from_tensor_slices(self._shards(number))
-        records = shards.interleave(
-            self.source.read, self._cycle, num_parallel_calls=min(self._cycle, _THREADS)
-        )
+        if len(self.source.shards) == 1:
+            records = self.source.read(tf.constant(0, tf.int64))
+        else:
+            records = tf.data.Dataset.from_tensor_slices(self._shards(number)).interleave(
+                self.source.read, self._cycle, num_parallel_calls=min(self._cycle, _THREADS)
+            )
         if self._buffer:
             seed = self._keys(number, tf.zeros([1], tf.int64))[0] % tf.int32.max
             # Of this traced function alone. A global seed would enter the order, and 0 would raise.

@@ -8,6 +8,7 @@ import tensorflow as tf
 from mlconform_reference.trainer import task_checks
 from mlconform_reference.trainer.bad_records import naming_bad_record, require_records
 from mlconform_reference.trainer.errors import ConfigError, NonFiniteError
+from mlconform_reference.trainer.loss_scale import LossScale
 from mlconform_reference.trainer.optimizers import Optimizer
 from mlconform_reference.trainer.strategy import distributed_batches
 from mlconform_reference.trainer.stream import Position, Stream
@@ -51,7 +52,9 @@ class Training:
         self._reached = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
         self._batches: Any = None
         with strategy.scope():
-            self.optimizer = Optimizer(config.trainer.optimizer_config, self._weights)
+            self._optimizer = Optimizer(config.trainer.optimizer_config, self._weights)
+            scale = config.runtime.first_loss_scale
+            self._scale = LossScale(scale) if scale else None
             self._sums = self._make_sums() if config.trainer.accumulation_steps > 1 else []
         # XLA gets whole steps, as on a TPU, unless replicas must exchange values in between.
         uses_xla = config.runtime.enable_xla
@@ -63,6 +66,11 @@ class Training:
         size = sum(weight.shape.num_elements() for weight in self._weights.values())
         self._means = _compiled(self._penalised_means, size > _WORTH_FUSING)
         self._traced = tf.function(self._updates, autograph=False)
+
+    @property
+    def slots(self) -> Mapping[str, tf.Variable]:
+        """What a checkpoint holds beside the weights."""
+        return self._optimizer.slots | (self._scale.slots if self._scale else {})
 
     @property
     def position(self) -> Position:
@@ -92,6 +100,8 @@ class Training:
                 f"The loss of step {int(reached)} is {float(total)}. The checkpoints before it are "
                 "kept. Look for a bad input, lower the learning rate, or clip the gradient."
             )
+        if self._scale:
+            self._scale.require_progress()
         return float(total)
 
     def _make_sums(self) -> list[tf.Variable]:
@@ -164,7 +174,8 @@ class Training:
         with tf.GradientTape() as tape:
             outputs = task_checks.forward(self._task, batch, True, seed)
             loss = tf.reduce_sum(outputs.losses)
-        gradients = tape.gradient(loss, list(self._weights.values()), unconnected_gradients="zero")
+        scale = self._scale.factor.read_value() if self._scale else None
+        gradients = tape.gradient(loss, list(self._weights.values()), scale, "zero")
         targets = tf.reduce_sum(tf.cast(outputs.targets, tf.float32))
         return [loss, targets, *map(tf.convert_to_tensor, gradients)], dict(outputs.state)
 
@@ -180,12 +191,20 @@ class Training:
             )
         # The kernels write in place, and would first copy a weight that is still being read.
         with tf.control_dependencies([loss]):
-            self.optimizer.apply(gradients, step, rate)
+            if scale := self._scale:
+                is_finite, made = tf.math.is_finite(norm), step - scale.skipped
+                tf.cond(
+                    is_finite, lambda: self._optimizer.apply(gradients, made, rate), lambda: None
+                )
+                scale.adjust(is_finite)
+            else:
+                self._optimizer.apply(gradients, step, rate)
         return loss
 
     def _penalised_means(self, sums: Sequence[tf.Tensor]) -> tuple[tf.Tensor, Batch, tf.Tensor]:
         """The loss, the gradients and their norm."""
         loss, targets, *totals = sums
+        totals = [total / self._scale.factor for total in totals] if self._scale else totals
         share = tf.math.divide_no_nan(1.0, targets)
         decay = self._config.task.losses.l2_weight_decay
         gradients = {name: total * share for name, total in zip(self._weights, totals, strict=True)}

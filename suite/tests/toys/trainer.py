@@ -1,10 +1,12 @@
 """A sound trainer in NumPy, in steps small enough for a planted fault to replace one."""
 
+import copy
 import dataclasses
 import itertools
 import json
 import pickle
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -29,6 +31,9 @@ class State:
     position: int = 0
     best: float = np.inf
     training: bool = True
+    scale: float = 1.0
+    skipped: int = 0
+    batches: int = 0
 
 
 @dataclasses.dataclass
@@ -61,7 +66,7 @@ class Data:
             yield None
 
     def windows(self, job):
-        if not len(job.train):
+        if len(job.train) < (job.batch_size if self.conventions.remainder == "dropped" else 1):
             raise ValueError("no examples")
         window = []
         for batch in self.batches(job):
@@ -72,13 +77,41 @@ class Data:
                     yield window
                 window = []
 
+    def last_step(self, job):
+        if not job.epochs:
+            return job.steps
+        whole = {"kept": np.ceil, "dropped": np.floor, "carried": float}[self.conventions.remainder]
+        ends = np.floor(whole(len(job.train) / job.batch_size) * np.arange(job.epochs + 1))
+        whole = {"carried": float, "dropped": np.floor}.get(self.conventions.short_window, np.ceil)
+        return round(sum(whole(batches / job.accumulate) for batches in np.diff(ends)))
+
     def shares(self, job, batch):
         return [share for share in np.array_split(batch, job.replicas) if len(share)]
 
 
 class Arithmetic:
+    def output_layer(self, state):
+        return state.weights["embedding"]
+
+    def tied(self, as_input, as_output):
+        return {"embedding": as_input + as_output}
+
+    def token_part(self, state, ids, labels, mask):
+        hidden = state.weights["embedding"][ids] + state.weights["positions"]
+        logits = hidden @ self.output_layer(state).T + state.weights["bias"]
+        chances = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
+        truth = labels[..., None] == np.arange(logits.shape[-1])
+        slopes = (chances - truth) * mask[..., None]
+        as_input = np.zeros_like(state.weights["embedding"])
+        np.add.at(as_input, ids, slopes @ self.output_layer(state))
+        gradients = self.tied(as_input, np.tensordot(slopes, hidden, [(0, 1), (0, 1)]))
+        loss = -(np.log(chances[truth]) * mask.ravel()).sum()
+        return Part(loss, mask.sum(), gradients | {"bias": slopes.sum((0, 1))}, logits)
+
     def part(self, job, state, examples, rows):
         inputs, labels, mask = examples.inputs[rows], examples.labels[rows], examples.mask[rows]
+        if job.model == "tokens":
+            return self.token_part(state, inputs, labels, mask)
         if state.training and job.dropout:
             inputs = inputs * (state.random.random(inputs.shape) >= job.dropout) / (1 - job.dropout)
         rounded = bfloat16 if job.precision == "bfloat16" else np.float32
@@ -89,14 +122,26 @@ class Arithmetic:
 
     def mean(self, job, parts):
         targets = sum(part.targets for part in parts)
-        return {name: sum(p.gradients[name] for p in parts) / targets for name in job.weights}
+        return {
+            name: sum(p.gradients[name] for p in parts) / targets for name in parts[0].gradients
+        }
 
     def loss(self, job, parts):
         return sum(part.loss for part in parts) / sum(part.targets for part in parts)
 
     def penalised(self, job, state, gradients):
         names = ["kernel", "bias"] if self.conventions.bias_penalised else ["kernel"]
+        names = names if job.l2 else []
         return gradients | {name: gradients[name] + job.l2 * state.weights[name] for name in names}
+
+    def unscaled(self, job, state, gradients):
+        return {
+            name: np.float32(each * state.scale) / state.scale for name, each in gradients.items()
+        }
+
+    def skip(self, job, state):
+        state.scale /= 2
+        state.skipped += 1
 
     def clipped(self, job, gradients):
         norm = np.sqrt(sum(np.square(each).sum() for each in gradients.values()))
@@ -104,7 +149,11 @@ class Arithmetic:
         return {name: share * each for name, each in gradients.items()}
 
     def rate(self, job, state):
-        return job.rate_at(state.scheduled)
+        ahead = job.warmup and not self.conventions.warmup_starts_at_zero
+        return job.rate_at(state.scheduled + ahead)
+
+    def decay(self, job, state, name):
+        return 0 if name == "bias" else self.rate(job, state) * job.weight_decay
 
     def direction(self, rule, slots, gradient, step):
         if not isinstance(rule, Adam):
@@ -118,18 +167,29 @@ class Arithmetic:
     def descend(self, job, state, gradients):
         for name, gradient in gradients.items():
             slots = state.slots.setdefault(name, [0, 0])
-            direction = self.direction(job.optimizer, slots, gradient, state.step + 1)
-            state.weights[name] = np.float32(
-                state.weights[name] - self.rate(job, state) * direction
-            )
+            count = state.step + 1 - state.skipped
+            move = self.rate(job, state) * self.direction(job.optimizer, slots, gradient, count)
+            kept = 1 - self.decay(job, state, name)
+            state.weights[name] = np.float32(kept * state.weights[name] - move)
+
+    def inside_window(self, job, state, parts):
+        self.evaluate_if_due(job, state)
 
     def update(self, job, state, window):
-        shares = [share for batch in window for share in self.shares(job, batch)]
-        parts = [self.part(job, state, job.train, share) for share in shares]
+        parts = []
+        for batch in window:
+            if parts:
+                self.inside_window(job, state, parts)
+            parts += [self.part(job, state, job.train, rows) for rows in self.shares(job, batch)]
+            state.batches += 1
         gradients = self.mean(job, parts)
         if self.conventions.short_window == "scaled":
             gradients = {n: each * len(window) / job.accumulate for n, each in gradients.items()}
-        self.descend(job, state, self.clipped(job, self.penalised(job, state, gradients)))
+        gradients = self.unscaled(job, state, gradients) if job.loss_scale else gradients
+        if job.loss_scale and not all(np.isfinite(each).all() for each in gradients.values()):
+            self.skip(job, state)
+        else:
+            self.descend(job, state, self.clipped(job, self.penalised(job, state, gradients)))
         state.step += 1
         state.scheduled += 1
         state.position += 1
@@ -162,6 +222,9 @@ class Storage:
         self.write(folder / f"{state.step}.ckpt", self.encoded(state))
         self.rotate(job, folder)
 
+    def snapshot(self, state):
+        return copy.deepcopy(state)
+
     def rotate(self, job, folder):
         for path in self.files(folder)[: -(job.keep or 0)]:
             path.unlink()
@@ -170,7 +233,7 @@ class Storage:
         return next(map(self.read, self.files(folder)[-1:]), None)
 
     def restored(self, job, saved):
-        if saved.weights["kernel"].shape != job.weights["kernel"].shape:
+        if any(saved.weights[name].shape != each.shape for name, each in job.weights.items()):
             raise ValueError("another model")
         return saved
 
@@ -222,9 +285,15 @@ class Evaluation:
         shares = self.validation_shares(job)
         parts = [self.part(job, state, job.validation, rows) for rows in shares]
         self.switch(state, True)
+        if job.model == "tokens":
+            return {"loss": self.validation_loss(job, parts)}
         truth = job.validation.labels[np.concatenate(shares)] > 0
         scores = np.concatenate([part.logits for part in parts])
         return {"loss": self.validation_loss(job, parts), **self.ranking(scores, truth)}
+
+    def evaluate_if_due(self, job, state):
+        if job.evaluate_every_batches and state.batches % job.evaluate_every_batches == 0:
+            self.evaluations[state.step] = self.metrics(job, state)
 
     def evaluate(self, job, times):
         state = self.new_state(job)
@@ -271,7 +340,7 @@ class Toy(Data, Arithmetic, Storage, Evaluation, Config, TrainerAdapter):
     capabilities = tuple(specs()["trainer"].capabilities.keys() - {"records", "video_model"})
 
     def new_state(self, job):
-        return State(dict(job.weights), np.random.default_rng(job.seed))
+        return State(dict(job.weights), np.random.default_rng(job.seed), scale=job.loss_scale or 1)
 
     def start(self, job, folder):
         saved = self.newest(folder) if job.save_every else None
@@ -291,22 +360,42 @@ class Toy(Data, Arithmetic, Storage, Evaluation, Config, TrainerAdapter):
         length = {"last": 1, "window": job.log_every, "running": len(losses)}
         return np.mean(losses[-length[self.conventions.reported_loss] :])
 
-    @np.errstate(all="ignore")
+    def wait_for(self, saves):
+        for save in saves:
+            save.result()
+
     def train(self, job, folder):
+        saves = []
+        with ThreadPoolExecutor(1) as writer:
+
+            def save(state):
+                if job.async_save:
+                    saves.append(writer.submit(self.save, job, self.snapshot(state), folder))
+                else:
+                    self.save(job, state, folder)
+
+            trained = self.loop(dataclasses.replace(job, steps=self.last_step(job)), folder, save)
+        self.wait_for(saves)
+        return trained
+
+    @np.errstate(all="ignore")
+    def loop(self, job, folder, save):
         state = self.start(job, folder)
         windows = itertools.islice(self.windows(job), state.position, None)
         losses, reports, evaluations = [], {}, {}
+        self.evaluations = evaluations
         while not self.is_done(job, state):
             losses.append(self.update(job, state, next(windows)))
             self.require_finite(losses[-1])
             if job.log_every and state.step % job.log_every == 0:
                 reports[state.step] = self.reported(job, state, losses)
+            self.evaluate_if_due(job, state)
             if job.evaluate_every and state.step % job.evaluate_every == 0:
                 evaluations[state.step] = self.metrics(job, state)
                 if job.keep_best:
                     self.save_if_best(state, folder, evaluations[state.step]["loss"])
             if job.save_every and self.is_saved(job, state):
-                self.save(job, state, folder)
+                save(state)
         return Trained(
             step=state.step,
             weights=state.weights,

@@ -134,7 +134,8 @@ _BY_SECTION: dict[str, dict[str, ThirdPartyKey]] = {
         "return_per_class_ap": only(False),
     },
     "runtime": {
-        **_all(only(None), "worker_hosts loss_scale"),
+        "worker_hosts": only(None),
+        "loss_scale": only(None, "dynamic"),
         **_all(only(-1), "task_index default_shard_dim"),
         "num_cores_per_replica": only(1),
         "use_tpu_mp_strategy": only(False),
@@ -157,6 +158,13 @@ _BY_SECTION: dict[str, dict[str, ThirdPartyKey]] = {
     _OPTIMIZER: {"ema": only(None)},
     f"{_OPTIMIZER}.optimizer.sgd": {"decay": only(0), **_NO_CLIP, **_NAMED},
     f"{_OPTIMIZER}.optimizer.adam": {"amsgrad": only(False), **_NO_CLIP, **_NAMED},
+    f"{_OPTIMIZER}.optimizer.adamw": {
+        "amsgrad": only(False),
+        "include_in_weight_decay": only(None),
+        "gradient_clip_norm": only(0, advice="Use task.gradient_clip_norm"),
+        **_NO_CLIP,
+        **_NAMED,
+    },
     f"{_OPTIMIZER}.learning_rate.constant": _NAMED,
     f"{_OPTIMIZER}.learning_rate.stepwise": {"offset": only(0), **_NAMED},
     f"{_OPTIMIZER}.learning_rate.exponential": _NAMED,

@@ -2,6 +2,10 @@
 
 The model is `logits = dropout(inputs) @ kernel + bias`. Each label is a target, and the loss is
 the binary cross-entropy of the logits, as a mean over the targets that the mask keeps.
+
+The token model is `logits = (embedding[inputs] + positions) @ embedding.T + bias`, with a softmax
+cross-entropy. Its input and output layers share `embedding`, and `positions` is a buffer: it is
+saved with the model, and never trained.
 """
 
 from dataclasses import dataclass
@@ -12,12 +16,12 @@ from mlconform.checking import Array, Arrays, Device
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """All in float32."""
+    """All in float32. For the token model, all are [examples, length], and ids are int64."""
 
     inputs: Array
     """[examples, features]"""
     labels: Array
-    """[examples, classes], of 0 and 1."""
+    """[examples, classes], of 0 and 1. For the token model, the id due at each position."""
     mask: Array
     """Like `labels`. It has a 0 only for an adapter with `masked_loss`."""
 
@@ -44,7 +48,8 @@ class Job:
     """A field keeps its default unless the adapter declares the capability in its brackets."""
 
     weights: Arrays
-    """The initial `kernel`, [features, classes], and `bias`, [classes]."""
+    """The initial `kernel`, [features, classes], and `bias`, [classes]. The token model has
+    `embedding`, [classes, features], `positions`, [length, features], and `bias`."""
     train: Examples
     """Read in order, epoch after epoch."""
     validation: Examples
@@ -86,15 +91,36 @@ class Job:
     """[replicas] 1 or 2."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """[mixed_precision]"""
+    model: Literal["linear", "tokens"] = "linear"
+    """[token_model] A job with tokens has no dropout and no `l2`, and needs no ranking metrics."""
+    weight_decay: float = 0.0
+    """[adamw] With `Adam` only. Each update first takes `rate * weight_decay` of every trained
+    weight but the bias."""
+    warmup: int = 0
+    """[warmup] The rate rises linearly to `rate` over so many updates. There is no schedule."""
+    loss_scale: float | None = None
+    """[loss_scaling] Scale the loss dynamically, from this factor. The model stays in float32."""
+    epochs: int | None = None
+    """[epochs] Tell the framework this, and not `steps`, which is what they must amount to."""
+    iterable: bool = False
+    """[iterable] Give both datasets as iterables without a length. No shuffle, and one replica."""
+    evaluate_every_batches: int | None = None
+    """[evaluate_mid_window] In place of `evaluate_every`, an interval in micro-batches."""
+    async_save: bool = False
+    """[async_save] Write the checkpoints in the background."""
 
     @property
     def features(self) -> int:
+        if self.model == "tokens":
+            return int(self.weights["embedding"].shape[1])
         return int(self.weights["kernel"].shape[0])
 
     @property
     def classes(self) -> int:
-        return int(self.weights["kernel"].shape[1])
+        return len(self.weights["bias"])
 
     def rate_at(self, update: int) -> float:
-        """Counted from 0."""
+        """Counted from 0, where a warm-up has the rate 0."""
+        if update < self.warmup:
+            return self.rate * update / self.warmup
         return self.schedule[update] if self.schedule else self.rate

@@ -45,6 +45,8 @@ class Conventions:
     gate_norm: GateNorm = "before_sigmoid"
     """Where a context gate has its batch norm."""
     output_gate_penalised: bool = True
+    warmup_starts_at_zero: bool = True
+    """If not, a warm-up is one update ahead: its first rate is `rate / warmup`."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,7 +1,8 @@
 """Lightning's `Trainer` on default DataLoaders, resuming from `ckpt_path="last"`."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from lightning.pytorch import LightningModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from mlconform.contracts.trainer import (
     Adam,
@@ -27,19 +29,50 @@ from mlconform.contracts.trainer import (
 from .ranks import in_process_group
 
 
-class _Probe(LightningModule):
+class _Linear(nn.Module):
     def __init__(self, job: Job) -> None:
         super().__init__()
-        self.job = job
         self.dropout = nn.Dropout(job.dropout)
         self.kernel = nn.Parameter(torch.tensor(job.weights["kernel"]))
         self.bias = nn.Parameter(torch.tensor(job.weights["bias"]))
 
-    def _loss(self, name: str, inputs: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, labels: Tensor) -> Tensor:
         logits = self.dropout(inputs) @ self.kernel + self.bias
-        loss = nn.functional.binary_cross_entropy_with_logits(logits, labels)
+        return nn.functional.binary_cross_entropy_with_logits(logits, labels)
+
+
+class _Tokens(nn.Module):
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        weights = {name: torch.tensor(values) for name, values in job.weights.items()}
+        self.embedding = nn.Embedding(job.classes, job.features, _weight=weights["embedding"])
+        self.positions = nn.Buffer(weights["positions"])
+        self.output = nn.Linear(job.features, job.classes)
+        self.output.weight, self.output.bias = self.embedding.weight, nn.Parameter(weights["bias"])
+
+    def forward(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        logits = self.output(self.embedding(inputs) + self.positions)
+        return nn.functional.cross_entropy(logits.transpose(1, 2), labels)
+
+
+class _Probe(LightningModule):
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.job = job
+        self.model = _Tokens(job) if job.model == "tokens" else _Linear(job)
+        self.evaluations: dict[int, Metrics] = {}
+
+    def _loss(self, name: str, inputs: Tensor, labels: Tensor) -> Tensor:
+        # Lightning scales the loss only under float16 autocast, and the job asks for float32.
+        with torch.autocast("cpu", enabled=False) if self.job.loss_scale else nullcontext():
+            loss: Tensor = self.model(inputs, labels)
         self.log(name, loss, batch_size=len(inputs), sync_dist=True)
         return loss
+
+    def on_validation_end(self) -> None:
+        loss = self.trainer.callback_metrics.get("val_loss")
+        if loss is not None and not self.trainer.sanity_checking:
+            self.evaluations[self.global_step] = {"loss": float(loss)}
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         return self._loss("loss", *batch)
@@ -49,17 +82,20 @@ class _Probe(LightningModule):
 
     def configure_optimizers(self) -> Any:
         job, rule = self.job, self.job.optimizer
+        matrix, bias = self.parameters()
         groups: list[dict[str, Any]] = [
-            {"params": [self.kernel], "weight_decay": job.l2},
-            {"params": [self.bias]},
+            {"params": [matrix], "weight_decay": job.l2 or job.weight_decay},
+            {"params": [bias], "weight_decay": 0.0},
         ]
-        rate = 1.0 if job.schedule else job.rate
+        is_scheduled = job.schedule or job.warmup
+        rate = 1.0 if is_scheduled else job.rate
+        adam = torch.optim.AdamW if job.weight_decay else torch.optim.Adam
         optimizer = (
-            torch.optim.Adam(groups, rate, (rule.beta_1, rule.beta_2), rule.epsilon)
+            adam(groups, rate, (rule.beta_1, rule.beta_2), rule.epsilon)
             if isinstance(rule, Adam)
             else torch.optim.SGD(groups, rate, rule.momentum)
         )
-        if not job.schedule:
+        if not is_scheduled:
             return optimizer
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: job.rate_at(step))
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
@@ -68,20 +104,30 @@ class _Probe(LightningModule):
 class _Recorder(DummyLogger):
     def __init__(self) -> None:
         super().__init__()
-        self.logged: dict[str, dict[int, float]] = {"loss": {}, "val_loss": {}}
+        self.losses: dict[int, float] = {}
 
     def log_metrics(self, metrics: Mapping[str, float], step: Any = None) -> None:
-        for name in self.logged.keys() & metrics.keys():
+        if "loss" in metrics:
             # Lightning numbers an update from 0.
-            self.logged[name][step + 1] = metrics[name]
+            self.losses[step + 1] = metrics["loss"]
 
 
-def _rows(examples: Examples) -> TensorDataset:
-    return TensorDataset(torch.tensor(examples.inputs), torch.tensor(examples.labels))
+class _Stream(IterableDataset[Any]):
+    def __init__(self, rows: TensorDataset) -> None:
+        self._rows = rows
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._rows[number] for number in range(len(self._rows)))
+
+
+def _rows(job: Job, examples: Examples) -> Any:
+    rows = TensorDataset(torch.tensor(examples.inputs), torch.tensor(examples.labels))
+    return _Stream(rows) if job.iterable else rows
 
 
 def _train_loader(job: Job) -> DataLoader[Any]:
-    rows, size, shuffle = _rows(job.train), job.batch_size // job.replicas, job.shuffle_buffer > 0
+    rows = _rows(job, job.train)
+    size, shuffle = job.batch_size // job.replicas, job.shuffle_buffer > 0
     if job.replicas > 1 and not shuffle:
         # As documented, the sampler that Lightning adds always shuffles the training data.
         return DataLoader(rows, size, sampler=DistributedSampler(rows, shuffle=False))
@@ -89,7 +135,9 @@ def _train_loader(job: Job) -> DataLoader[Any]:
 
 
 def _validation_loader(job: Job) -> DataLoader[Any]:
-    return DataLoader(_rows(job.validation), job.validation_batch_size // job.replicas)
+    # Without a generator of its own, a loader draws from the one that dropout uses.
+    size, generator = job.validation_batch_size // job.replicas, torch.Generator()
+    return DataLoader(_rows(job, job.validation), size, generator=generator)
 
 
 def _savers(job: Job, folder: Path | None) -> list[Any]:
@@ -97,7 +145,7 @@ def _savers(job: Job, folder: Path | None) -> list[Any]:
         return []
     newest = ModelCheckpoint(
         folder,
-        monitor="step",
+        monitor="step" if job.keep else None,
         mode="max",
         save_top_k=job.keep or -1,
         every_n_train_steps=job.save_every,
@@ -110,17 +158,24 @@ def _savers(job: Job, folder: Path | None) -> list[Any]:
 
 def _trainer(job: Job, folder: Path | None, logger: Any = False) -> Trainer:
     seed_everything(job.seed, verbose=False)
+    plugins: list[Any] = [AsyncCheckpointIO()] if job.async_save else []
+    if job.loss_scale:
+        scaler = torch.amp.GradScaler("cpu", job.loss_scale)
+        plugins.append(MixedPrecision("16-mixed", "cpu", scaler))
+    interval = job.evaluate_every_batches or (job.evaluate_every or 0) * job.accumulate
     return Trainer(
         accelerator="cpu",
         devices=job.replicas,
         strategy="ddp" if job.replicas > 1 else "auto",
-        precision="bf16-mixed" if job.precision == "bfloat16" else "32-true",
-        max_steps=job.steps,
+        precision="bf16-mixed" if job.precision == "bfloat16" else None,
+        plugins=plugins,
+        max_steps=-1 if job.epochs else job.steps,
+        max_epochs=job.epochs,
         accumulate_grad_batches=job.accumulate,
         gradient_clip_val=job.clip,
         log_every_n_steps=job.log_every or 50,
-        val_check_interval=job.evaluate_every and job.evaluate_every * job.accumulate,
-        check_val_every_n_epoch=None if job.evaluate_every else 1,
+        val_check_interval=interval or None,
+        check_val_every_n_epoch=None if interval else 1,
         logger=logger,
         callbacks=(savers := _savers(job, folder)),
         enable_checkpointing=bool(savers),
@@ -130,7 +185,8 @@ def _trainer(job: Job, folder: Path | None, logger: Any = False) -> Trainer:
 
 
 def _weights(state: Mapping[str, Tensor]) -> Arrays:
-    return {name: tensor.numpy() for name, tensor in state.items()}
+    names = {"model.embedding.weight": "embedding"}
+    return {names.get(key, key.rpartition(".")[2]): each.numpy() for key, each in state.items()}
 
 
 def _fit(job: Job, folder: Path) -> Trained:
@@ -139,14 +195,14 @@ def _fit(job: Job, folder: Path) -> Trained:
     trainer.fit(
         probe,
         _train_loader(job),
-        _validation_loader(job) if job.evaluate_every else None,
+        _validation_loader(job) if job.evaluate_every or job.evaluate_every_batches else None,
         ckpt_path="last" if job.save_every else None,
     )
     return Trained(
         step=trainer.global_step,
         weights=_weights(probe.state_dict()),
-        losses=recorder.logged["loss"],
-        evaluations={step: {"loss": loss} for step, loss in recorder.logged["val_loss"].items()},
+        losses=recorder.losses,
+        evaluations=probe.evaluations,
         devices={parameter.device.type for parameter in probe.parameters()},
         replicas=trainer.world_size,
     )
@@ -170,6 +226,8 @@ class LightningTrainer(TrainerAdapter):
     capabilities = (
         *("schedule", "l2", "clip", "accumulate", "shuffle", "dropout", "replicas"),
         *("checkpoint", "rotation", "best", "evaluate", "eval_from_checkpoint", "mixed_precision"),
+        *("adamw", "warmup", "token_model", "loss_scaling", "epochs", "iterable", "async_save"),
+        "evaluate_mid_window",
     )
     conventions = Conventions(short_window="scaled")
 

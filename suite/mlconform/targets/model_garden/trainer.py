@@ -38,6 +38,27 @@ _RATE = "trainer.optimizer_config.learning_rate"
 gc.freeze()  # so that the collection before each run need not walk TensorFlow's modules
 
 
+class _TiedOutput(tf_keras.layers.Layer):
+    def __init__(self, embedding: Any, job: Job) -> None:
+        super().__init__()
+        self.embedding = embedding
+        self.positions = self.add_weight(
+            "positions", job.weights["positions"].shape, trainable=False
+        )
+        self.bias = self.add_weight("bias", [job.classes])
+
+    def call(self, vectors: Any) -> Any:
+        tied = self.embedding.embeddings
+        return tf.matmul(vectors + self.positions, tied, transpose_b=True) + self.bias
+
+
+def _variables(model: Any) -> dict[str, Any]:
+    first, last = model.layers
+    if isinstance(last, _TiedOutput):
+        return {"embedding": first.embeddings, "positions": last.positions, "bias": last.bias}
+    return {"kernel": last.kernel, "bias": last.bias}
+
+
 class _ProbeTask(base_task.Task):
     def __init__(self, params: Any, job: Job) -> None:
         super().__init__(params)
@@ -45,29 +66,52 @@ class _ProbeTask(base_task.Task):
 
     def build_model(self) -> Any:
         job, layers = self.job, tf_keras.layers
-        penalty = tf_keras.regularizers.l2(job.l2 / 2) if job.l2 else None
-        dense = layers.Dense(job.classes, kernel_regularizer=penalty)
-        model = tf_keras.Sequential(
-            [layers.Input([job.features]), layers.Dropout(job.dropout), dense]
-        )
-        model.set_weights([job.weights["kernel"], job.weights["bias"]])
+        if job.model == "tokens":
+            embedding = layers.Embedding(job.classes, job.features)
+            ids = layers.Input([len(job.weights["positions"])], dtype="int64")
+            model = tf_keras.Sequential([ids, embedding, _TiedOutput(embedding, job)])
+        else:
+            penalty = tf_keras.regularizers.l2(job.l2 / 2) if job.l2 else None
+            dense = layers.Dense(job.classes, kernel_regularizer=penalty)
+            inputs = layers.Input([job.features])
+            model = tf_keras.Sequential([inputs, layers.Dropout(job.dropout), dense])
+        for name, variable in _variables(model).items():
+            variable.assign(job.weights[name])
         return model
+
+    def create_optimizer(self, *configs: Any, **more: Any) -> Any:
+        optimizer = super().create_optimizer(*configs, **more)
+        if not self.job.loss_scale:
+            return optimizer
+        # As `runtime.loss_scale` does in float16, but that cannot set where a dynamic scale starts.
+        return tf_keras.mixed_precision.LossScaleOptimizer(optimizer, True, self.job.loss_scale)
 
     def build_inputs(self, params: Any, input_context: Any = None) -> Any:
         examples = self.job.train if params.is_training else self.job.validation
         rows = tf.data.Dataset.from_tensor_slices((examples.inputs, examples.labels))
+        # After a filter, tf.data no longer knows the length.
+        rows = rows.filter(lambda *row: True) if self.job.iterable else rows
         if params.is_training and self.job.shuffle_buffer:
             rows = rows.shuffle(self.job.shuffle_buffer, self.job.seed)
         rows = rows.repeat() if params.is_training else rows
         return rows.batch(input_context.get_per_replica_batch_size(params.global_batch_size))
 
     def build_losses(self, labels: Any, model_outputs: Any, aux_losses: Any = None) -> Any:
-        losses = tf.nn.sigmoid_cross_entropy_with_logits(labels, tf.cast(model_outputs, tf.float32))
+        logits = tf.cast(model_outputs, tf.float32)
+        if self.job.model == "tokens":
+            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+        else:
+            losses = tf.nn.sigmoid_cross_entropy_with_logits(labels, logits)
         return tf.add_n([tf_utils.safe_mean(losses), *(aux_losses or ())])
 
 
 def _defaults(job: Job) -> Any:
     kind = "adam" if isinstance(job.optimizer, Adam) else "sgd"
+    rule = vars(job.optimizer) | {"global_clipnorm": job.clip}
+    if job.weight_decay:
+        kind, rule["weight_decay_rate"] = "adamw", job.weight_decay
+        # The second is a clip of its own, which is on by default.
+        rule |= {"exclude_from_weight_decay": ["bias"], "gradient_clip_norm": 0.0}
     rate: dict[str, Any] = {"type": "constant", "constant": {"learning_rate": job.rate}}
     if job.schedule:
         steps = {"boundaries": list(range(len(job.schedule) - 1)), "values": list(job.schedule)}
@@ -88,9 +132,12 @@ def _defaults(job: Job) -> Any:
             "best_checkpoint_eval_metric": "validation_loss",
             "best_checkpoint_metric_comp": "lower",
         },
-        _OPTIMIZER: {"type": kind, kind: vars(job.optimizer) | {"global_clipnorm": job.clip}},
+        _OPTIMIZER: {"type": kind, kind: rule},
         _RATE: rate,
     }
+    if job.warmup:
+        linear = {"warmup_steps": job.warmup}
+        settings["trainer.optimizer_config.warmup"] = {"type": "linear", "linear": linear}
     config = config_definitions.ExperimentConfig()
     config.override(nested(settings))
     return config
@@ -116,11 +163,12 @@ def _runner(job: Job, params: Any, mode: str, folder: Path, **actions: Any) -> A
     strategy = cpu_strategy(job.replicas)
     with strategy.scope():
         task = _ProbeTask(params.task, job)
-    return train_lib.OrbitExperimentRunner(strategy, task, mode, params, str(folder), **actions)
+    options = actions | {"enable_async_checkpointing": job.async_save}
+    return train_lib.OrbitExperimentRunner(strategy, task, mode, params, str(folder), **options)
 
 
 def _weights(model: Any) -> Arrays:
-    return dict(zip(("kernel", "bias"), model.get_weights(), strict=True))
+    return {name: variable.numpy() for name, variable in _variables(model).items()}
 
 
 def _trained(job: Job, params: Any, folder: Path) -> Trained:
@@ -170,6 +218,7 @@ class ModelGardenTrainer(TrainerAdapter):
     capabilities = (
         *("schedule", "l2", "clip", "shuffle", "dropout", "replicas", "mixed_precision", "config"),
         *("checkpoint", "rotation", "best", "evaluate", "eval_from_checkpoint", "video_model"),
+        *("adamw", "warmup", "token_model", "loss_scaling", "iterable", "async_save"),
     )
     conventions = Conventions(
         reported_loss="window",

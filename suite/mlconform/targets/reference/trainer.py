@@ -41,10 +41,18 @@ _RATE = "trainer.optimizer_config.learning_rate"
 
 
 def _settings(job: Job) -> dict[str, Any]:
-    kind = "adam" if isinstance(job.optimizer, Adam) else "sgd"
+    kind, rule = "adam" if isinstance(job.optimizer, Adam) else "sgd", vars(job.optimizer)
+    if job.weight_decay:
+        kind, rule = "adamw", rule | {"weight_decay_rate": job.weight_decay}
+    rate = {"type": "constant", "constant": {"learning_rate": job.rate}}
+    if job.schedule:
+        steps = {"boundaries": list(range(len(job.schedule) - 1)), "values": list(job.schedule)}
+        rate = {"type": "stepwise", "stepwise": steps}
     return video.runtime(job.device, job.replicas) | {
         "runtime.mixed_precision_dtype": job.precision,
-        "task.model": {"num_features": job.features, "num_classes": job.classes},
+        "runtime.initial_loss_scale": job.loss_scale,
+        "task.model": {"type": job.model, "num_features": job.features, "num_classes": job.classes},
+        "task.model.num_positions": len(job.weights.get("positions", [0])),
         "task.dropout": job.dropout,
         "task.losses.l2_weight_decay": job.l2,
         "task.gradient_clip_norm": job.clip or 0,
@@ -53,22 +61,23 @@ def _settings(job: Job) -> dict[str, Any]:
         "task.validation_data.global_batch_size": job.validation_batch_size,
         "trainer": {
             "seed": job.seed,
-            "train_steps": job.steps,
+            "train_steps": 0 if job.epochs else job.steps,
+            "train_epochs": job.epochs,
             "steps_per_loop": job.steps_per_loop,
             "accumulation_steps": job.accumulate,
             "summary_interval": job.log_every or _NEVER,
             "checkpoint_interval": job.save_every or _NEVER,
-            "validation_interval": job.evaluate_every or _NEVER,
+            "async_checkpointing": job.async_save,
+            "validation_interval": job.evaluate_every or job.evaluate_every_batches or _NEVER,
+            "validation_interval_unit": "batches" if job.evaluate_every_batches else "updates",
             "max_to_keep": job.keep,
             "best_checkpoint_export_subdir": "best" if job.keep_best else "",
             "best_checkpoint_eval_metric": "loss" if job.keep_best else "",
             "best_checkpoint_metric_comp": "lower",
         },
-        _OPTIMIZER: {"type": kind, kind: vars(job.optimizer)},
-        f"{_RATE}.type": "stepwise" if job.schedule else "constant",
-        f"{_RATE}.constant.learning_rate": job.rate,
-        f"{_RATE}.stepwise.boundaries": list(range(len(job.schedule) - 1)),
-        f"{_RATE}.stepwise.values": list(job.schedule or [job.rate]),
+        _OPTIMIZER: {"type": kind, kind: rule},
+        _RATE: rate,
+        "trainer.optimizer_config.warmup.linear.warmup_steps": job.warmup,
     }
 
 
@@ -96,11 +105,11 @@ def _weights(task: reference.Task) -> Arrays:
 
 
 def _replicas(task: reference.Task) -> int:
-    return len(getattr(task.variables["kernel"], "values", [None]))
+    return len(getattr(task.variables["bias"], "values", [None]))
 
 
 def _trained(config: reference.Experiment, job: Job, folder: Path) -> Trained:
-    mode: Any = "train_and_eval" if job.evaluate_every else "train"
+    mode: Any = "train_and_eval" if job.evaluate_every or job.evaluate_every_batches else "train"
     result = reference.run_experiment(config, mode, folder)
     return Trained(
         step=result.step,
@@ -115,6 +124,7 @@ def _trained(config: reference.Experiment, job: Job, folder: Path) -> Trained:
 class ReferenceTrainer(TrainerAdapter):
     packages = ("mlconform", "tensorflow")
     devices = ("cpu", "gpu", "tpu")
+    # It reads all data as a stream without a length, so `iterable` changes nothing.
     capabilities = tuple(specs()["trainer"].capabilities)
     conventions = Conventions(reported_loss="window", remainder="carried")
 

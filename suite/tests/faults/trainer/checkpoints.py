@@ -3,6 +3,7 @@ import copy
 import dataclasses
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -16,7 +17,7 @@ class SavesOnlyAtTheInterval(Toy):
         return state.step % job.save_every == 0
 
 
-@fault("TRN-12")
+@fault("TRN-12", "on-the-interval", "off-the-interval", "before-the-interval")
 class SavesTheWeightsFromBeforeTheUpdate(Toy):
     def update(self, job, state, window):
         self.before = copy.deepcopy(state.weights)
@@ -27,12 +28,14 @@ class SavesTheWeightsFromBeforeTheUpdate(Toy):
 
 
 @fault("TRN-13")
+@fault("TRN-43")
 class RestartsTheCount(Toy):
     def restored(self, job, saved):
         return dataclasses.replace(saved, step=0)
 
 
 @fault("TRN-13", "continued")
+@fault("TRN-49")
 @fault("TRN-16", "rotation", "rotation-after-resume")
 @fault("TRN-24", "newest")
 class SortsAsText(Toy):
@@ -59,7 +62,8 @@ class RestartsTheSchedule(Toy):
         return dataclasses.replace(saved, scheduled=0)
 
 
-@fault("TRN-15", "position", "shuffle", "shuffle-at-epoch-end")
+@fault("TRN-15", "position", "shuffle", "shuffle-at-epoch-end", "scenarios")
+@fault("TRN-44")
 class RestartsTheData(Toy):
     def restored(self, job, saved):
         return dataclasses.replace(saved, position=0)
@@ -111,6 +115,7 @@ class WritesInPlace(Toy):
 
 
 @fault("TRN-17")
+@fault("TRN-19", "keeps-the-last")
 class MakesRoomFirst(Toy):
     def save(self, job, state, folder):
         for path in self.files(folder):
@@ -139,6 +144,7 @@ class SkipsTheChecksum(Toy):
 
 
 @fault("TRN-18", "truncated", "overwritten")
+@fault("TRN-48", "truncated")
 class TakesTheStepFromTheNameAndGoesOn(Toy):
     def start(self, job, folder):
         try:
@@ -148,6 +154,7 @@ class TakesTheStepFromTheNameAndGoesOn(Toy):
 
 
 @fault("TRN-18", "other-shape", "broadcast")
+@fault("TRN-48", "other-shape", "broadcast")
 class LoadsWhatFits(Toy):
     def restored(self, job, saved):
         weights = copy.deepcopy(job.weights)
@@ -157,7 +164,7 @@ class LoadsWhatFits(Toy):
         return dataclasses.replace(saved, weights=weights, slots={})
 
 
-@fault("TRN-19")
+@fault("TRN-19", "blocked", "full", "full-at-the-last-save", "full-async")
 class SwallowsAFailedSave(Toy):
     def save(self, job, state, folder):
         with contextlib.suppress(OSError):
@@ -195,7 +202,7 @@ class ForgetsTheBestScore(Toy):
         return dataclasses.replace(saved, best=np.inf)
 
 
-@fault("TRN-41")
+@fault("TRN-41", "one-run", "keep-one", "resumed-before-the-best")
 class NeverRaisesTheBar(Toy):
     def save_if_best(self, state, folder, loss):
         super().save_if_best(copy.copy(state), folder, loss)
@@ -219,3 +226,99 @@ class SavesBeforeItValidates(Toy):
 
     def save(self, job, state, folder):
         super().save(job, dataclasses.replace(state, best=self.score_before), folder)
+
+
+@fault("TRN-12", "after-a-resume")
+class CountsToTheEndFromTheResume(Toy):
+    def start(self, job, folder):
+        state = super().start(job, folder)
+        self.first = state.step
+        return state
+
+    def is_saved(self, job, state):
+        return state.step % job.save_every == 0 or state.step - self.first == job.steps
+
+
+@fault("TRN-13", "past-the-end")
+class StopsOnlyAfterAnUpdate(Toy):
+    def start(self, job, folder):
+        state = super().start(job, folder)
+        self.first = state.step
+        return state
+
+    def is_done(self, job, state):
+        return state.step == job.steps or state.step > max(job.steps, self.first)
+
+
+@fault("TRN-13", "moved")
+class IndexesAbsolutePaths(Toy):
+    def save(self, job, state, folder):
+        super().save(job, state, folder)
+        self.write(folder / "latest", bytes(self.files(folder)[-1]))
+
+    def newest(self, folder):
+        with contextlib.suppress(FileNotFoundError):
+            return self.read(Path((folder / "latest").read_text()))
+
+
+@fault("TRN-14", "killed")
+class SavesOnTheWayBeforeTheScheduleMoves(Toy):
+    def save(self, job, state, folder):
+        scheduled = state.scheduled - (state.step < job.steps)
+        super().save(job, dataclasses.replace(state, scheduled=scheduled), folder)
+
+
+@fault("TRN-17", "every-moment")
+class TakesAPartialFileForASaveUnderWay(Toy):
+    def save(self, job, state, folder):
+        if not any(folder.glob("*.partial")):
+            super().save(job, state, folder)
+
+
+@fault("TRN-19", "full-async")
+class NeverAsksTheWriter(Toy):
+    def wait_for(self, saves):
+        pass
+
+
+@fault("TRN-45", "async")
+class HandsTheWriterTheLiveWeights(Toy):
+    def snapshot(self, state):
+        return dataclasses.replace(copy.deepcopy(state), weights=state.weights)
+
+
+@fault("TRN-45", "default")
+class AlwaysSavesLiveWeightsInTheBackground(HandsTheWriterTheLiveWeights):
+    capabilities = ("checkpoint",)
+
+    def train(self, job, folder):
+        return super().train(dataclasses.replace(job, async_save=True), folder)
+
+
+@fault("TRN-45", "async-optimiser")
+class HandsTheWriterTheLiveSlots(Toy):
+    def snapshot(self, state):
+        return dataclasses.replace(copy.deepcopy(state), slots=state.slots)
+
+
+@fault("TRN-41", "zero-score")
+class TakesAScoreOfZeroForNone(Toy):
+    def save_if_best(self, state, folder, loss):
+        state.best = state.best or np.inf
+        super().save_if_best(state, folder, loss)
+
+
+@fault("TRN-41", "best-at-the-end")
+class CreditsTheScoreToTheLastCheckpoint(Toy):
+    def save_if_best(self, state, folder, loss):
+        if loss < state.best and (saved := self.newest(folder)):
+            state.best = loss
+            self.write(folder / "best", self.encoded(saved))
+
+
+@fault("TRN-47", "later", "overflow")
+class KeepsWhatIsNotWorse(Toy):
+    def save_if_best(self, state, folder, loss):
+        if not loss >= state.best:
+            state.best = loss
+            self.write(folder / "best", self.encoded(state))

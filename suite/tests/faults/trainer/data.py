@@ -8,7 +8,7 @@ from mlconform.contracts.trainer import Conventions, Trained
 from toys.trainer import Toy
 
 
-@fault("TRN-08")
+@fault("TRN-08", "in-order", "shuffled", "replicas", "shuffled-replicas", "iterable", "remainder")
 class SkipsTheLastExample(Toy):
     def order(self, job, epoch):
         return super().order(job, epoch)[:-1]
@@ -32,13 +32,13 @@ class GivesEveryReplicaTheSameShare(Toy):
         return super().shares(job, batch)[:1] * job.replicas
 
 
-@fault("TRN-08", "remainder")
+@fault("TRN-08", "remainder", "shuffled-remainder")
 class DropsTheRemainder(Toy):
     def batches(self, job):
         return (b for b in super().batches(job) if b is None or len(b) == job.batch_size)
 
 
-@fault("TRN-09")
+@fault("TRN-09", "default")
 class SeedsFromAStringsHash(Toy):
     def order(self, job, epoch):
         return super().order(dataclasses.replace(job, seed=abs(hash(f"data-{job.seed}"))), epoch)
@@ -83,7 +83,7 @@ class SeedsForEachEvaluation(Toy):
         return super().metrics(job, state)
 
 
-@fault("TRN-31", "training")
+@fault("TRN-31", "training", "iterable")
 class StepsOnEmptyBatches(Toy):
     def windows(self, job):
         return super().windows(job) if len(job.train) else itertools.repeat([])
@@ -120,3 +120,36 @@ class NeverTellsTheDistributedSampler(Toy):
         if job.replicas > 1:
             job, epoch = dataclasses.replace(job, seed=0), 0
         return super().order(job, epoch)
+
+
+@fault("TRN-09", "seed-zero")
+class TakesSeedZeroForNone(Toy):
+    def new_state(self, job):
+        random = np.random.default_rng(job.seed or None)
+        return dataclasses.replace(super().new_state(job), random=random)
+
+
+@fault("TRN-11", "mid-window")
+class ClearsTheGradientsToEvaluate(Toy):
+    def inside_window(self, job, state, parts):
+        before = len(self.evaluations)
+        super().inside_window(job, state, parts)
+        for part in parts if len(self.evaluations) > before else ():
+            part.gradients = {name: 0 * each for name, each in part.gradients.items()}
+
+
+@fault("TRN-31", "under-one-batch")
+class CountsEpochsWithoutABatch(Toy):
+    conventions = Conventions(remainder="dropped")
+
+    def train(self, job, folder):
+        if len(job.train) >= job.batch_size:
+            return super().train(job, folder)
+        return Trained(step=job.steps, weights=job.weights, losses={}, devices={"cpu"})
+
+
+@fault("TRN-54")
+class NeverSplitsItsKey(Toy):
+    def part(self, job, state, examples, rows):
+        state.random = np.random.default_rng(job.seed)
+        return super().part(job, state, examples, rows)

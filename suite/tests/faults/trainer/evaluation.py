@@ -4,7 +4,7 @@ from faults.trainer import fault
 from toys.trainer import Toy
 
 
-@fault("TRN-20", "remainder", "under-one-batch")
+@fault("TRN-20", "remainder", "under-one-batch", "iterable")
 class FillsTheLastBatchWithRepeats(Toy):
     def validation_batches(self, job):
         return [np.resize(b, job.validation_batch_size) for b in super().validation_batches(job)]
@@ -151,3 +151,28 @@ class SwitchesModeOnlyInEvaluate(Toy):
             return super().evaluate(job, times)
         finally:
             self.is_alone = False
+
+
+@fault("TRN-46", "evaluation", "evaluation-replicas", "during-training")
+class AveragesWithoutTheNans(Toy):
+    def validation_loss(self, job, parts):
+        return self.loss(job, [part for part in parts if not np.isnan(part.loss)])
+
+
+@fault("TRN-46", "every-step", "interval")
+class LogsTheMeanInPlaceOfANan(Toy):
+    def require_finite(self, *arrays):
+        pass
+
+    def reported(self, job, state, losses):
+        return super().reported(job, state, [loss for loss in losses if np.isfinite(loss)])
+
+
+@fault("TRN-46", "every-step")
+class SkipsANanAndLogsZero(Toy):
+    def descend(self, job, state, gradients):
+        if np.isfinite(gradients["bias"]).all():
+            super().descend(job, state, gradients)
+
+    def update(self, job, state, window):
+        return np.nan_to_num(super().update(job, state, window))

@@ -11,7 +11,7 @@ def scaled(gradients, factor):
     return {name: factor * each for name, each in gradients.items()}
 
 
-@fault("TRN-01")
+@fault("TRN-01", "single-steps", "whole-loops", "short-last-loop", "one-short-loop")
 class StopsOneLate(Toy):
     def is_done(self, job, state):
         return state.step > job.steps
@@ -161,7 +161,7 @@ class CastsTheWeights(Toy):
             state.weights = {name: bfloat16(each) for name, each in state.weights.items()}
 
 
-@fault("TRN-38")
+@fault("TRN-38", "small-updates", "large-updates")
 class LeavesTheLossScaleIn(Toy):
     def mean(self, job, parts):
         return scaled(super().mean(job, parts), 2 if job.precision == "bfloat16" else 1)
@@ -181,11 +181,11 @@ class FallsBackToTheCpu(Toy):
         return None
 
 
-@fault("TRN-40", "accumulate", "replicas")
+@fault("TRN-40", "accumulate", "replicas", "tokens")
 class AveragesThePartsMeans(Toy):
     def mean(self, job, parts):
         own = [Toy.mean(self, job, [part]) for part in parts]
-        return {name: np.mean([each[name] for each in own], axis=0) for name in job.weights}
+        return {name: np.mean([each[name] for each in own], axis=0) for name in own[0]}
 
 
 @fault("TRN-40")
@@ -199,3 +199,95 @@ class CountsMaskedTargets(Toy):
 class LogsTheLossThatItDivided(Toy):
     def update(self, job, state, window):
         return super().update(job, state, window) / job.accumulate
+
+
+@fault("TRN-01", "epochs", "epochs-accumulate")
+class RoundsTheEpochDown(Toy):
+    def last_step(self, job):
+        per_epoch = len(job.train) // (job.batch_size * job.accumulate)
+        return job.epochs * per_epoch if job.epochs else job.steps
+
+
+@fault("TRN-38", "saved")
+class SavesTheLowPrecisionCopy(Toy):
+    def encoded(self, state):
+        weights = {name: bfloat16(each) for name, each in state.weights.items()}
+        return super().encoded(dataclasses.replace(state, weights=weights))
+
+
+@fault("TRN-50")
+class DecaysTheBias(Toy):
+    def decay(self, job, state, name):
+        return super().decay(job, state, "kernel")
+
+
+@fault("TRN-50", "schedule")
+class DecaysAtTheFirstRate(Toy):
+    def decay(self, job, state, name):
+        return super().decay(job, dataclasses.replace(state, scheduled=0), name)
+
+
+@fault("TRN-51")
+class WarmsUpToItsOwnDefault(Toy):
+    def rate(self, job, state):
+        return super().rate(dataclasses.replace(job, rate=1e-3) if job.warmup else job, state)
+
+
+@fault("TRN-52", "sgd", "adamw")
+class UpdatesOnlyTheOutputLayer(Toy):
+    def tied(self, as_input, as_output):
+        return {"embedding": as_output}
+
+
+@fault("TRN-52", "adamw")
+class HandsTheBufferToTheOptimiser(Toy):
+    def tied(self, as_input, as_output):
+        return super().tied(as_input, as_output) | {"positions": 0.0}
+
+
+@fault("TRN-52", "resumed", "evaluated")
+class SavesNoBuffer(Toy):
+    def restored(self, job, saved):
+        buffers = {name: job.weights[name] for name in job.weights.keys() & {"positions"}}
+        return dataclasses.replace(saved, weights=saved.weights | buffers)
+
+
+@fault("TRN-52", "resumed")
+class UntiesWhenItLoads(Toy):
+    def restored(self, job, saved):
+        saved.output = saved.weights.get("embedding")
+        return saved
+
+    def output_layer(self, state):
+        return getattr(state, "output", state.weights["embedding"])
+
+
+@fault("TRN-53", "exact", "clip")
+class UnscalesTwice(Toy):
+    def unscaled(self, job, state, gradients):
+        return scaled(super().unscaled(job, state, gradients), 1 / state.scale)
+
+
+@fault("TRN-53", "clip")
+class ClipsBeforeItUnscales(Toy):
+    def clipped(self, job, gradients):
+        scale = job.loss_scale or 1
+        return scaled(super().clipped(job, scaled(gradients, scale)), 1 / scale)
+
+
+@fault("TRN-53", "overflow")
+class LetsAdamCountASkippedUpdate(Toy):
+    def skip(self, job, state):
+        state.scale /= 2
+
+
+@fault("TRN-53", "overflow")
+class NeverLowersTheScale(Toy):
+    def skip(self, job, state):
+        state.skipped += 1
+
+
+@fault("TRN-53", "resumed")
+class StartsTheScaleAgain(Toy):
+    def restored(self, job, saved):
+        return dataclasses.replace(saved, scale=job.loss_scale)

@@ -36,7 +36,7 @@ def refusal(trainer: Trainer, device: Device, settings: Settings, place: str) ->
 
     saves = trainer.has("checkpoint")
     job = dataclasses.replace(job_with(device, DEFAULTS), save_every=1 if saves else None)
-    attempt({"steps": 2}, trainer.folder())
+    trainer.once(("valid", place, device), lambda: attempt({"steps": 2}, trainer.folder()))
     folder = trainer.folder()
     try:
         attempt(settings, folder)
@@ -88,7 +88,7 @@ def test_later_settings_win(
     trained = train_with(trainer, job_with(device, DEFAULTS), trainer.folder(), files, overrides)
 
     when = f"with the files {files} and the overrides {overrides}, compared with a run with {due}"
-    trainer.assert_same_run(got=trained, expected=job_with(device, due), when=when)
+    trainer.assert_same_run(got=trained.weights, expected=job_with(device, due), when=when)
 
 
 @requirement("TRN-33", case("recorded"))

@@ -8,6 +8,7 @@ import numpy as np
 from mlconform.checking import (
     Array,
     Device,
+    NotApplicable,
     Processes,
     Raised,
     Violation,
@@ -17,9 +18,12 @@ from mlconform.checking import (
     require,
     requirement,
 )
-from mlconform.contracts.trainer.harness.problems import examples, one_hot, probe, uses
+from mlconform.contracts.trainer.harness import reports
+from mlconform.contracts.trainer.harness.plots import plotted, values_plot
+from mlconform.contracts.trainer.harness.problems import examples, labelled, one_hot, probe, uses
 from mlconform.contracts.trainer.harness.trainer import Trainer, second_process, train_once
 from mlconform.contracts.trainer.job import Job, Sgd
+from mlconform.contracts.trainer.oracles import training as oracle
 
 BUFFER = 8
 
@@ -27,6 +31,14 @@ BUFFER = 8
 def uses_after(trainer: Trainer, job: Job, epochs: float) -> Array:
     job = dataclasses.replace(job, steps=int(epochs * len(job.train) / job.batch_size))
     return uses(job, trainer.train(job).weights)
+
+
+def assert_uses(*, got: Array, expected: Array, when: str) -> None:
+    name = "uses of example"
+    with plotted(
+        lambda: values_plot("uses", dict(enumerate(got)), dict(enumerate(expected)), "example")
+    ):
+        assert_close(got={name: got}, expected={name: expected}, tolerance=0, when=when)
 
 
 def as_random_as_it_gets(trainer: Trainer, job: Job) -> tuple[Job, str]:
@@ -42,6 +54,7 @@ def as_random_as_it_gets(trainer: Trainer, job: Job) -> tuple[Job, str]:
     case("in-order", changes={}),
     case("shuffled", needs=["shuffle"], changes={"shuffle_buffer": BUFFER}),
     case("replicas", needs=["replicas"], changes={"replicas": 2}),
+    case("iterable", needs=["iterable"], changes={"iterable": True}),
     case(
         "shuffled-replicas",
         needs=["shuffle", "replicas"],
@@ -56,10 +69,9 @@ def test_uses_each_example_once(trainer: Trainer, device: Device, changes: dict[
         extra = uses_after(trainer, job, epochs) - epochs
         is_whole = np.array_equal(extra, extra.round()) and extra.sum() == 0 and extra.max() <= 1
         if not (is_whole and extra.clip(min=0).sum() <= waiting):
-            assert_close(
-                got={"uses of example": extra + epochs},
-                expected={"uses of example": np.full(len(extra), epochs)},
-                tolerance=0,
+            assert_uses(
+                got=extra + epochs,
+                expected=np.full(len(extra), epochs),
                 when=f"in {epochs} epoch(s)"
                 + (f", allowing for {waiting} examples in the shuffle buffer" if waiting else ""),
             )
@@ -68,13 +80,34 @@ def test_uses_each_example_once(trainer: Trainer, device: Device, changes: dict[
 @requirement("TRN-08", case("remainder"))
 def test_treats_the_remainder_as_declared(trainer: Trainer, device: Device) -> None:
     job = one_hot(device, 10, steps=7)
-    assert_close(
-        got={"uses of example": uses(job, trainer.train(job).weights)},
-        expected={"uses of example": uses(job, trainer.expect(job).weights[-1])},
-        tolerance=0,
+    assert_uses(
+        got=uses(job, trainer.train(job).weights),
+        expected=uses(job, trainer.expect(job).weights[-1]),
         when=f"in 7 batches of 4 from 10 examples, the remainder {trainer.conventions.remainder} "
         "(a use in a half batch counts twice)",
     )
+
+
+@requirement("TRN-08", case("shuffled-remainder", needs=["shuffle"]))
+def test_shuffles_the_remainder_too(trainer: Trainer, device: Device) -> None:
+    if trainer.conventions.shuffle_crosses_epochs:
+        raise NotApplicable("The shuffle crosses epochs, so an epoch has no remainder.")
+    job = one_hot(device, 22, shuffle_buffer=BUFFER)
+    job = dataclasses.replace(job, steps=oracle.updates_in(1, job, trainer.conventions))
+    assert_uses(
+        got=np.sort(uses(job, trainer.train(job).weights)),
+        expected=np.sort(uses(job, trainer.expect(job).weights[-1])),
+        when=f"in a shuffled epoch of 22 examples, sorted, the remainder "
+        f"{trainer.conventions.remainder} (a use in a half batch counts twice)",
+    )
+
+
+@requirement("TRN-09", case("seed-zero"))
+def test_zero_is_a_seed(trainer: Trainer, device: Device) -> None:
+    job, how = as_random_as_it_gets(trainer, probe(device))
+    job = dataclasses.replace(job, seed=0)
+    first, second = (trainer.train(job, trainer.folder()).weights for _ in range(2))
+    assert_identical(got=second, expected=first, when=f"in a second run with the seed 0{how}")
 
 
 @requirement("TRN-09", seconds=3)
@@ -121,6 +154,24 @@ def test_the_order_changes_with_the_epoch(trainer: Trainer, device: Device, repl
 
 
 @requirement(
+    "TRN-54",
+    case("updates", changes={"steps": 2}),
+    case("accumulate", needs=["accumulate"], changes={"accumulate": 2}),
+    case("replicas", needs=["replicas"], changes={"replicas": 2, "batch_size": 2}),
+)
+def test_draws_new_dropout_masks(trainer: Trainer, device: Device, changes: dict[str, Any]) -> None:
+    job = one_hot(device, 64, **{"steps": 1, "batch_size": 1, "dropout": 0.5} | changes)
+    job = dataclasses.replace(job, train=labelled(np.ones((2, 64)), np.ones((2, 1))), rate=1e-6)
+
+    moved = trainer.train(job).weights["kernel"]
+
+    # Each of two equal rows keeps an input or not, so a weight moves by none, half or all.
+    require(moved.any() and not moved.all(), "the trainer drops some inputs, and not all")
+    if not (np.abs(moved / moved.max() - 0.5) < 0.1).any():
+        raise Violation(f"with {changes}, dropout drops the same of 64 inputs from both examples")
+
+
+@requirement(
     "TRN-11",
     case("logging", interval="log_every"),
     case("saving", needs=["checkpoint"], interval="save_every"),
@@ -130,20 +181,45 @@ def test_is_not_changed_by_watching(trainer: Trainer, device: Device, interval: 
     # Every third step falls on each place in an epoch of four, its end included.
     job, how = as_random_as_it_gets(trainer, probe(device, steps=15))
     often: dict[str, Any] = {interval: 3}
-    seldom: dict[str, Any] = {interval: job.steps}
     trainer.assert_same_run(
-        got=trainer.train(dataclasses.replace(job, **often)),
-        expected=dataclasses.replace(job, **seldom),
-        when=f"with {interval}=3, compared with {interval}={job.steps}{how}",
+        got=trainer.train(dataclasses.replace(job, **often)).weights,
+        expected=job,
+        when=f"with {interval}=3, compared with a run without it{how}",
     )
 
 
-@requirement("TRN-31", case("training"))
-def test_trains_on_nothing(trainer: Trainer, device: Device) -> None:
-    job = probe(device, steps=3, log_every=1)
+@requirement("TRN-11", case("mid-window", needs=["evaluate_mid_window"]))
+def test_evaluates_inside_a_window(trainer: Trainer, device: Device) -> None:
+    job = probe(device, steps=6, accumulate=2)
+    watched = dataclasses.replace(job, evaluate_every_batches=3)
+
+    trained = trainer.train(watched)
+
+    if not {1, 3, 4, 6} <= trained.evaluations.keys():
+        raise Violation(
+            "updates done at the evaluations after every third micro-batch, with two in a window: "
+            f"got {list(trained.evaluations)}, expected 1, 3, 4 and 6"
+        )
+    when = "with an evaluation after every third micro-batch, compared with none"
+    trainer.assert_same_run(got=trained.weights, expected=job, when=when)
+    reports.assert_evaluations(
+        job, trainer.conventions, trained.evaluations, trainer.expect(job).weights
+    )
+
+
+@requirement(
+    "TRN-31",
+    case("training", count=0, iterable=False),
+    case("iterable", needs=["iterable"], count=0, iterable=True),
+    case("under-one-batch", count=3, iterable=False),
+)
+def test_trains_on_nothing(trainer: Trainer, device: Device, count: int, iterable: bool) -> None:
+    if count and trainer.conventions.remainder != "dropped":
+        raise NotApplicable("The trainer uses the remainder, so this dataset is not empty to it.")
+    job = probe(device, steps=3, log_every=1, iterable=iterable)
     trainer.train(job)
     try:
-        trained = trainer.train(dataclasses.replace(job, train=examples(0)))
+        trained = trainer.train(dataclasses.replace(job, train=examples(count)))
     except Raised:
         return
     if trained.step:

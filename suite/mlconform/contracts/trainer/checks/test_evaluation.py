@@ -15,6 +15,7 @@ from mlconform.checking import (
     require,
     requirement,
 )
+from mlconform.contracts.trainer.harness import reports
 from mlconform.contracts.trainer.harness.metric_comparisons import assert_metrics, picked
 from mlconform.contracts.trainer.harness.problems import (
     ever_harder,
@@ -28,6 +29,7 @@ from mlconform.contracts.trainer.harness.problems import (
 from mlconform.contracts.trainer.harness.resuming import restarted
 from mlconform.contracts.trainer.harness.trainer import Trainer
 from mlconform.contracts.trainer.job import Job
+from mlconform.contracts.trainer.oracles import probe_models
 from mlconform.contracts.trainer.oracles import training as oracle
 from mlconform.contracts.trainer.oracles.ranking_metrics import METRICS, ranking
 from mlconform.contracts.trainer.protocol import Metrics
@@ -38,22 +40,27 @@ RANKING = case("ranking", needs=["ranking"], names=METRICS)
 
 def assert_loss_of_all(got: Metrics, job: Job, weights: Arrays, when: str) -> None:
     """A mean of the batches' means has seen every example too. TRN-21 is about that."""
-    by_batch = oracle.mean_of_batches(weights, job.validation, job.validation_batch_size)
+    by_batch = probe_models.mean_of_batches(weights, job.validation, job.validation_batch_size)
     if not abs(picked(got, ["loss"])["loss"] - by_batch) <= oracle.LOSS_TOLERANCE:
-        assert_metrics(got=got, expected={"loss": oracle.loss(weights, job.validation)}, when=when)
+        assert_metrics(
+            got=got, expected={"loss": probe_models.loss(weights, job.validation)}, when=when
+        )
 
 
 @requirement(
     "TRN-20",
-    case("whole-batches", count=8),
-    case("remainder", count=11),
-    case("under-one-batch", count=3),
-    case("long", count=4404),
+    case("whole-batches", count=8, iterable=False),
+    case("remainder", count=11, iterable=False),
+    case("under-one-batch", count=3, iterable=False),
+    case("long", count=4404, iterable=False),
+    case("iterable", needs=["iterable"], count=11, iterable=True),
 )
-def test_evaluates_each_example_once(trainer: Trainer, device: Device, count: int) -> None:
-    job = probe(device, validation=ever_harder(count))
-    all_but_last = oracle.loss(job.weights, job.validation, slice(-1))
-    gap = abs(all_but_last - oracle.loss(job.weights, job.validation))
+def test_evaluates_each_example_once(
+    trainer: Trainer, device: Device, count: int, iterable: bool
+) -> None:
+    job = probe(device, validation=ever_harder(count), iterable=iterable)
+    all_but_last = probe_models.loss(job.weights, job.validation, slice(-1))
+    gap = abs(all_but_last - probe_models.loss(job.weights, job.validation))
     require(gap > 20 * oracle.LOSS_TOLERANCE, "leaving out the last example changes the mean loss")
 
     (metrics,) = trainer.evaluate(job).results
@@ -70,8 +77,7 @@ def test_evaluates_all_during_training(trainer: Trainer, device: Device) -> None
 
     if not {3, 6, 9} <= evaluations.keys():
         raise Violation(f"steps with an evaluation: got {list(evaluations)}, expected 3, 6 and 9")
-    for step in (3, 6, 9):
-        assert_loss_of_all(evaluations[step], job, weights[step], f"of validation at step {step}")
+    reports.assert_evaluations(job, trainer.conventions, evaluations, weights)
 
 
 @requirement("TRN-21", LOSS, RANKING)
@@ -168,7 +174,7 @@ def test_refuses_to_evaluate_no_checkpoint(trainer: Trainer, device: Device) -> 
 @requirement("TRN-25", *each("name", METRICS))
 def test_computes_the_metric(trainer: Trainer, device: Device, name: str) -> None:
     job = dataclasses.replace(ranked(device), validation_batch_size=24)
-    due = ranking(oracle.logits(job.weights, job.validation.inputs), job.validation.labels)
+    due = ranking(probe_models.logits(job.weights, job.validation.inputs), job.validation.labels)
     require(0.05 < due[name] < 0.95, "the ranking is neither hopeless nor perfect")
 
     (metrics,) = trainer.evaluate(job).results
@@ -179,7 +185,7 @@ def test_computes_the_metric(trainer: Trainer, device: Device, name: str) -> Non
 @requirement("TRN-25", case("sparse"))
 def test_computes_the_metrics_of_few_labels(trainer: Trainer, device: Device) -> None:
     job = dataclasses.replace(sparsely_ranked(device), validation_batch_size=24)
-    due = ranking(oracle.logits(job.weights, job.validation.inputs), job.validation.labels)
+    due = ranking(probe_models.logits(job.weights, job.validation.inputs), job.validation.labels)
 
     (metrics,) = trainer.evaluate(job).results
 
@@ -202,11 +208,16 @@ def test_replicas_evaluate_like_one(
     assert_metrics(got=two, expected=picked(one, names), when=when)
 
 
-@requirement("TRN-40", case("evaluation", needs=["evaluate"]))
-def test_evaluates_targets_equally(trainer: Trainer, device: Device) -> None:
+@requirement(
+    "TRN-40",
+    case("evaluation", needs=["evaluate"], masked=slice(0)),
+    case("empty-evaluation-batch", needs=["evaluate"], masked=slice(4, 8)),
+)
+def test_evaluates_targets_equally(trainer: Trainer, device: Device, masked: slice) -> None:
     job = probe(device, validation=unevenly_masked(16))
-    due = oracle.loss(job.weights, job.validation)
-    by_batch = oracle.mean_of_batches(job.weights, job.validation, job.validation_batch_size)
+    job.validation.mask[masked] = 0
+    due = probe_models.loss(job.weights, job.validation)
+    by_batch = probe_models.mean_of_batches(job.weights, job.validation, job.validation_batch_size)
     require(
         not np.isclose(due, by_batch, rtol=1e-3),
         "the mean over all targets differs from the mean of the batches' means",
@@ -214,5 +225,5 @@ def test_evaluates_targets_equally(trainer: Trainer, device: Device) -> None:
 
     (metrics,) = trainer.evaluate(job).results
 
-    when = "of batches with 10 and with 5 unmasked targets"
+    when = f"of batches with {job.validation.mask.reshape(4, -1).sum(axis=1)} unmasked targets"
     assert_metrics(got=metrics, expected={"loss": due}, when=when)

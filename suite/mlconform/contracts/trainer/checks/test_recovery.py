@@ -1,12 +1,11 @@
-"""Kills, damaged files, full disks and divergence."""
+"""Kills, damaged files and full disks."""
 
 import dataclasses
+import functools
 import itertools
 import resource
 from collections.abc import Callable, Mapping
 from pathlib import Path
-
-import numpy as np
 
 from mlconform.checking import (
     Device,
@@ -18,11 +17,10 @@ from mlconform.checking import (
     case,
     each,
     refuses,
-    require,
     requirement,
 )
 from mlconform.contracts.trainer.harness.kill_points import Change, changes, every_moment
-from mlconform.contracts.trainer.harness.problems import full_batches, labelled, probe
+from mlconform.contracts.trainer.harness.problems import full_batches, probe
 from mlconform.contracts.trainer.harness.resuming import LARGE_FILE, large, resumed_step
 from mlconform.contracts.trainer.harness.trainer import Trainer, second_process
 from mlconform.contracts.trainer.job import Job
@@ -45,6 +43,15 @@ def restart_after_kill(trainer: Trainer, job: Job, folder: Path, when: str) -> i
         raise Violation(f"{when}, the trainer cannot restart: {error}") from None
 
 
+def assert_saves_again(trainer: Trainer, job: Job, folder: Path, when: str) -> None:
+    """What a kill left behind must not take the place of a later checkpoint."""
+    steps: list[int] = []
+    # An adapter may stumble over a partial file that its trainer ignores.
+    is_listed = not refuses(lambda: steps.extend(trainer.checkpoints(job, folder)))
+    if is_listed and max(steps, default=0) <= job.steps:
+        raise Violation(f"{when}, a run to step {job.steps + 2} leaves the checkpoints {steps}")
+
+
 @requirement("TRN-17", case("every-moment"), seconds=8)
 def test_restarts_from_every_moment(trainer: Trainer, device: Device, processes: Processes) -> None:
     job, folder = saving_each_step(trainer, device, 2), trainer.folder()
@@ -55,6 +62,7 @@ def test_restarts_from_every_moment(trainer: Trainer, device: Device, processes:
         if saved and not step:
             raise Violation(f"{when}, it restarts from step 0, though step {saved} had been saved")
         saved = step
+        assert_saves_again(trainer, job, folder, when)
     if not saved:
         raise Violation("after a kill that follows its last save, it restarts from step 0")
 
@@ -69,16 +77,19 @@ def touches_old_weights(change: Change, old: Mapping[Path, bytes]) -> bool:
 
 @requirement(
     "TRN-17",
-    case("killed-writing", is_moment=writes_weights),
-    case("killed-replacing", is_moment=touches_old_weights),
+    case("killed-writing", is_moment=writes_weights, async_save=False),
+    case("killed-replacing", is_moment=touches_old_weights, async_save=False),
+    case("killed-async", needs=["async_save"], is_moment=touches_old_weights, async_save=True),
 )
 def test_restarts_after_a_kill(
     trainer: Trainer,
     device: Device,
     processes: Processes,
     is_moment: Callable[[Change, Mapping[Path, bytes]], bool],
+    async_save: bool,
 ) -> None:
-    job, folder = saving_each_step(trainer, device, 3), trainer.folder()
+    job = dataclasses.replace(saving_each_step(trainer, device, 3), async_save=async_save)
+    folder = trainer.folder()
     with second_process(processes, job.device) as child:
         trainer.train(dataclasses.replace(job, steps=2), folder)
         old = large_files(folder)
@@ -110,10 +121,7 @@ def overwritten(content: bytes) -> bytes:
     return bytes(changed)
 
 
-@requirement("TRN-18", case("truncated", damage=truncated), case("overwritten", damage=overwritten))
-def test_does_not_load_damage(
-    trainer: Trainer, device: Device, damage: Callable[[bytes], bytes]
-) -> None:
+def check_damage(trainer: Trainer, device: Device, damage: Callable[[bytes], bytes]) -> None:
     job, folder = large(device, steps=4, save_every=2), trainer.folder()
     trainer.train(dataclasses.replace(job, steps=2), folder)
     old = large_files(folder)
@@ -129,12 +137,7 @@ def test_does_not_load_damage(
     refuses(lambda: resumed_step(trainer, job, folder, when))
 
 
-@requirement(
-    "TRN-18", case("other-shape", features=6, classes=3), case("broadcast", features=5, classes=1)
-)
-def test_does_not_load_another_model(
-    trainer: Trainer, device: Device, features: int, classes: int
-) -> None:
+def check_another_model(trainer: Trainer, device: Device, features: int, classes: int) -> None:
     job, folder = full_batches(device, steps=4, save_every=2), trainer.folder()
     from_nothing = trainer.train(job).weights
     trainer.train(full_batches(device, features, classes, steps=2, save_every=2), folder)
@@ -151,6 +154,26 @@ def test_does_not_load_another_model(
     )
 
 
+BAD_CHECKPOINTS: dict[str, Callable[[Trainer, Device], None]] = {
+    "truncated": functools.partial(check_damage, damage=truncated),
+    "overwritten": functools.partial(check_damage, damage=overwritten),
+    "other-shape": functools.partial(check_another_model, features=6, classes=3),
+    "broadcast": functools.partial(check_another_model, features=5, classes=1),
+}
+
+
+@requirement("TRN-18", *each("kind", BAD_CHECKPOINTS), shares="bad checkpoints")
+def test_loads_no_bad_checkpoint(trainer: Trainer, device: Device, kind: str) -> None:
+    trainer.check_once((kind, device), lambda: BAD_CHECKPOINTS[kind](trainer, device))
+
+
+@requirement(
+    "TRN-48", *each("kind", ["truncated", "other-shape", "broadcast"]), shares="bad checkpoints"
+)
+def test_loads_none_that_is_plainly_bad(trainer: Trainer, device: Device, kind: str) -> None:
+    test_loads_no_bad_checkpoint(trainer, device, kind)
+
+
 @requirement("TRN-19", case("blocked"))
 def test_fails_without_its_folder(trainer: Trainer, device: Device) -> None:
     job = probe(device, steps=4, save_every=2)
@@ -165,21 +188,28 @@ def test_fails_without_its_folder(trainer: Trainer, device: Device) -> None:
         )
 
 
-# A save in the background may report its error only at the next save.
-@requirement("TRN-19", case("full", steps=3), case("full-at-the-last-save", steps=1))
-def test_fails_when_the_disk_fills(
-    trainer: Trainer, device: Device, processes: Processes, steps: int
-) -> None:
-    job, folder = large(device, steps=steps, save_every=1), trainer.folder()
+def ends_well_on_a_full_disk(processes: Processes, job: Job, folder: Path) -> bool:
     with second_process(processes, job.device) as child:
-        trainer.train(job)
         # Not before it touches the folder, so that the adapter's own files are written.
         for _ in changes(child, job, folder):
             resource.prlimit(child.pid, resource.RLIMIT_FSIZE, (LARGE_FILE, LARGE_FILE))
-        try:
-            child.result()
-        except Raised:
-            return
+        return not refuses(child.result)
+
+
+# A save in the background may report its error only at the next save.
+@requirement(
+    "TRN-19",
+    case("full", steps=3, async_save=False),
+    case("full-at-the-last-save", steps=1, async_save=False),
+    case("full-async", needs=["async_save"], steps=1, async_save=True),
+)
+def test_fails_when_the_disk_fills(
+    trainer: Trainer, device: Device, processes: Processes, steps: int, async_save: bool
+) -> None:
+    job = large(device, steps=steps, save_every=1, async_save=async_save)
+    trainer.train(dataclasses.replace(job, steps=1))
+    if not ends_well_on_a_full_disk(processes, job, folder := trainer.folder()):
+        return
     try:
         is_saved = job.steps in trainer.checkpoints(job, folder)
     except Raised:
@@ -192,39 +222,15 @@ def test_fails_when_the_disk_fills(
     raise Violation(f"with writes failing after {LARGE_FILE} bytes, the run ends without an error")
 
 
-def with_nan_in_third_batch(job: Job) -> Job:
-    inputs = job.train.inputs.copy()
-    inputs[2 * job.batch_size + 1, 0] = np.nan
-    return dataclasses.replace(job, train=labelled(inputs, job.train.labels))
+@requirement("TRN-19", case("keeps-the-last"))
+def test_a_failed_save_spares_the_last(
+    trainer: Trainer, device: Device, processes: Processes
+) -> None:
+    job, folder = saving_each_step(trainer, device, 3), trainer.folder()
+    trainer.train(dataclasses.replace(job, steps=2), folder)
 
+    ends_well_on_a_full_disk(processes, job, folder)
 
-def overflowing(job: Job) -> Job:
-    """The one loss is finite, and the weights after its update are not."""
-    train = labelled(1000 * job.train.inputs, job.train.labels)
-    return dataclasses.replace(job, train=train, rate=1e38, steps=1)
-
-
-@requirement("TRN-28", case("loss"))
-def test_fails_on_a_nan_loss(trainer: Trainer, device: Device) -> None:
-    job = probe(device)
-    trainer.train(job)
-    if not refuses(lambda: trainer.train(with_nan_in_third_batch(job))):
-        raise Violation("with a NaN loss from step 3 on, the run ends without an error")
-
-
-@requirement("TRN-28", *each("cause", ["saved-nan", "saved-overflow"], needs=["checkpoint"]))
-def test_saves_only_finite_weights(trainer: Trainer, device: Device, cause: str) -> None:
-    job, control, folder = probe(device, steps=4, save_every=1), trainer.folder(), trainer.folder()
-    trainer.train(job, control)
-    require(
-        trainer.checkpoints(job, control),
-        "a run with a finite loss saves a checkpoint, but checkpoints() found none",
-    )
-    job = with_nan_in_third_batch(job) if cause == "saved-nan" else overflowing(job)
-
-    refuses(lambda: trainer.train(job, folder))
-
-    for step, weights in trainer.checkpoints(job, folder).items():
-        for name, values in weights.items():
-            if (bad := values[~np.isfinite(values)]).size:
-                raise Violation(f"{name} in the checkpoint of step {step}: got {bad[0]}")
+    when = "after a run whose writes failed"
+    if not restart_after_kill(trainer, job, folder, when):
+        raise Violation(f"{when}, it restarts from step 0, though step 2 had been saved")

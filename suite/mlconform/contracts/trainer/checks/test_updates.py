@@ -15,8 +15,9 @@ from mlconform.checking import (
     require,
     requirement,
 )
-from mlconform.contracts.trainer.harness.metric_comparisons import assert_metrics
-from mlconform.contracts.trainer.harness.problems import SCHEDULE, probe, unevenly_masked
+from mlconform.contracts.trainer.harness import reports
+from mlconform.contracts.trainer.harness.problems import SCHEDULE, examples, probe, unevenly_masked
+from mlconform.contracts.trainer.harness.resuming import assert_final_step_saved, in_legs
 from mlconform.contracts.trainer.harness.trainer import Trainer
 from mlconform.contracts.trainer.job import Adam, Job, Sgd
 from mlconform.contracts.trainer.oracles import training as oracle
@@ -55,6 +56,24 @@ def test_makes_n_updates(trainer: Trainer, device: Device, steps: int, per_loop:
 
 
 @requirement(
+    "TRN-01",
+    case("epochs", needs=["epochs"], epochs=4, accumulate=1),
+    case("epochs-accumulate", needs=["epochs", "accumulate"], epochs=12, accumulate=3),
+)
+def test_runs_n_epochs(trainer: Trainer, device: Device, epochs: int, accumulate: int) -> None:
+    # Under every convention, these epochs leave nothing over.
+    job = probe(device, train=examples(19), epochs=epochs, accumulate=accumulate)
+    job = dataclasses.replace(job, steps=oracle.updates_in(epochs, job, trainer.conventions))
+
+    made = trainer.train(job).step
+
+    how = f"in {epochs} epochs of 19 examples, with {accumulate} batch(es) of 4 in each"
+    if made != job.steps:
+        raise Violation(f"updates {how}: got {made}, expected {job.steps}")
+    trainer.assert_follows_oracle(job, how)
+
+
+@requirement(
     "TRN-02",
     case("sgd", changes={}),
     case("momentum", changes=MOMENTUM),
@@ -77,6 +96,13 @@ def test_follows_the_schedule(trainer: Trainer, device: Device, changes: Changes
     trainer.assert_follows_oracle(job, f"at the rates {', '.join(map(str, SCHEDULE[:3]))}, ...")
 
 
+@requirement("TRN-51", case("sgd", changes={}), ACCUMULATE)
+def test_warms_up(trainer: Trainer, device: Device, changes: Changes) -> None:
+    job = probe(device, steps=8, warmup=5, **changes)
+    first = 0 if trainer.conventions.warmup_starts_at_zero else job.rate_at(1)
+    trainer.assert_follows_oracle(job, f"with a warm-up of 5, from {first:g} to {job.rate}")
+
+
 @requirement(
     "TRN-04",
     case("every-step", changes={"log_every": 1}),
@@ -87,24 +113,13 @@ def test_follows_the_schedule(trainer: Trainer, device: Device, changes: Changes
 )
 def test_reports_the_declared_loss(trainer: Trainer, device: Device, changes: Changes) -> None:
     job = probe(device, **{"steps": 12, "log_every": 4} | changes)
-    expected = trainer.expect(job)
-    kind = trainer.conventions.reported_loss
 
     reported = trainer.train(job).losses
 
     due = range(job.log_every or 1, job.steps + 1, job.log_every or 1)
     if not set(due) <= reported.keys() <= set(range(1, job.steps + 1)):
         raise Violation(f"steps with a reported loss: got {list(reported)}, expected {list(due)}")
-    for before, step in zip([0, *reported], reported, strict=False):
-        first = {"last": step - 1, "window": before, "running": 0}[kind]
-        last_batch = expected.last_batch_losses[step - 1]
-        if kind == "last" and abs(reported[step] - last_batch) <= oracle.LOSS_TOLERANCE:
-            continue
-        assert_metrics(
-            got={"loss": reported[step]},
-            expected={"loss": float(np.mean(expected.losses[first:step]))},
-            when=f"reported at step {step}, declared as the mean of updates {first + 1} to {step}",
-        )
+    reports.assert_losses(job, trainer.conventions, reported, trainer.expect(job))
 
 
 def require_effect(trainer: Trainer, job: Job, **without: Any) -> None:
@@ -119,6 +134,18 @@ def test_penalises_once(trainer: Trainer, device: Device, changes: Changes) -> N
     require_effect(trainer, job, l2=0.0)
     penalised = "kernel and bias" if trainer.conventions.bias_penalised else "the kernel alone"
     trainer.assert_follows_oracle(job, f"with l2={job.l2} on {penalised}")
+
+
+@requirement(
+    "TRN-50",
+    case("constant-rate", changes={}),
+    case("schedule", needs=["schedule"], changes={"schedule": SCHEDULE}),
+    ACCUMULATE,
+)
+def test_decays_the_weights(trainer: Trainer, device: Device, changes: Changes) -> None:
+    job = probe(device, weight_decay=0.3, **ADAM | changes)
+    require_effect(trainer, job, weight_decay=0.0)
+    trainer.assert_follows_oracle(job, "of AdamW, with a decay of 0.3 on the kernel alone")
 
 
 @requirement("TRN-06", case("one-batch", changes={}), ACCUMULATE, REPLICAS)
@@ -137,11 +164,18 @@ def test_clips_the_whole_gradient(trainer: Trainer, device: Device, changes: Cha
     case("sgd", changes={"accumulate": 2}),
     case("adam", changes={"accumulate": 2, **ADAM}),
     case("short-window", changes={"accumulate": 3}),
+    case("short-batch", changes={"accumulate": 3, "train": examples(19)}),
+    case("epoch-under-a-window", changes={"accumulate": 3, "train": examples(8)}),
 )
 def test_accumulates(trainer: Trainer, device: Device, changes: Changes) -> None:
     job = probe(device, steps=6, **changes)
     window = trainer.conventions.short_window
-    how = f"of {job.accumulate} batches each, with 4 batches per epoch and short_window={window!r}"
+    if not oracle.updates_in(job.accumulate, job, trainer.conventions):
+        raise NotApplicable("The trainer drops short windows, so this job has no update.")
+    how = (
+        f"of {job.accumulate} batches of 4 each, with {len(job.train)} examples per epoch and "
+        f"short_window={window!r}"
+    )
     trainer.assert_follows_oracle(job, how)
 
 
@@ -154,7 +188,7 @@ def test_accumulates(trainer: Trainer, device: Device, changes: Changes) -> None
 def test_replicas_train_like_one(trainer: Trainer, device: Device, changes: Changes) -> None:
     job = probe(device, **changes)
     trainer.assert_same_run(
-        got=trainer.train(dataclasses.replace(job, replicas=2)),
+        got=trainer.train(dataclasses.replace(job, replicas=2)).weights,
         expected=job,
         when="on two replicas, compared with one",
     )
@@ -179,6 +213,19 @@ def test_keeps_master_weights(trainer: Trainer, device: Device, rate: float) -> 
         tolerance=0.05 * furthest,
         when=f"moved by {job.steps} updates at rate {rate} in bfloat16, compared with float32",
     )
+
+
+@requirement("TRN-38", case("saved", needs=["checkpoint"]))
+def test_saves_the_master_weights(trainer: Trainer, device: Device) -> None:
+    job = probe(device, steps=2, save_every=2, precision="bfloat16")
+    assert_final_step_saved(trainer, job, *in_legs(trainer, job))
+
+
+@requirement("TRN-40", case("empty-micro-batch", needs=["accumulate"]))
+def test_a_batch_without_targets_adds_nothing(trainer: Trainer, device: Device) -> None:
+    job = probe(device, accumulate=2)
+    job.train.mask[4:8] = job.train.mask[8:12] = 0
+    trainer.assert_follows_oracle(job, "in which one of two micro-batches is wholly masked")
 
 
 @requirement("TRN-40", case("one-batch", changes={}), ACCUMULATE, REPLICAS)

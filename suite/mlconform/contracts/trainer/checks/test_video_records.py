@@ -1,6 +1,7 @@
 """Reading videos from TFRecords, and the train-then-evaluate scenario."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -59,7 +60,7 @@ def assert_refuses_damage(trainer: Trainer, damage: Damage) -> None:
     path = arrange(write_damaged, trainer.folder() / "videos.tfrecord", videos, damage, index=5)
     # A reader that decodes only the frames that it samples takes another path.
     for sampling in (Sampling(), Sampling(2)):
-        read_back(trainer, videos, sampling)
+        trainer.once(sampling, functools.partial(read_back, trainer, videos, sampling))
         if not refuses(lambda: trainer.read_records(str(path), sampling)):  # noqa: B023
             how = "sampled" if sampling.frames else "padded"
             raise Violation(
@@ -163,9 +164,11 @@ def test_trains_then_evaluates(trainer: Trainer, device: Device) -> None:
             raise Violation(f"{name} of the evaluation after one step: got {value}")
 
 
-@requirement("TRN-37", case("scenario-without-warm-up"), seconds=7)
+@requirement("TRN-37", case("scenario-without-warm-up"), seconds=3)
 def test_the_scenario_moves_the_weights(trainer: Trainer, device: Device) -> None:
     job, folder = scenario(trainer, device, warm_up=False), trainer.folder()
+    # The output gate holds nearly all of the weights, and the other scenario has it.
+    job = dataclasses.replace(job, model=dataclasses.replace(SCENARIO, output_gate=False))
     kernels = []
     for steps in (1, 2):
         saved = trainer.train_videos(dataclasses.replace(job, steps=steps), folder)

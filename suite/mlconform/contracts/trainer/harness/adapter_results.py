@@ -43,7 +43,8 @@ def weights(value: object, job: Job, source: str) -> Arrays:
     arrays = received(value, source)
     if not job.weights.keys() <= arrays.keys():
         raise ProtocolError(f"{source} has the names {list(arrays)}. Use {list(job.weights)}.")
-    if job.features != job.classes and arrays["kernel"].shape == (job.classes, job.features):
+    has_oblong_kernel = job.model == "linear" and job.features != job.classes
+    if has_oblong_kernel and arrays["kernel"].shape == (job.classes, job.features):
         raise ProtocolError(f"`kernel` in {source} is transposed. Make it [features, classes].")
     return {name: arrays[name] for name in job.weights}
 

@@ -18,15 +18,17 @@ _PREREQUISITES = {
     "best": ("checkpoint", "evaluate"),
     "eval_from_checkpoint": ("checkpoint",),
     "ranking": ("evaluate",),
+    "resume_data": ("checkpoint",),
+    "async_save": ("checkpoint",),
+    "evaluate_mid_window": ("evaluate", "accumulate"),
 }
 _CHOICES = {
     "reported_loss": get_args(ReportedLoss),
     "remainder": get_args(Remainder),
     "short_window": get_args(ShortWindow),
     "gate_norm": get_args(GateNorm),
-    **dict.fromkeys(
-        ("shuffle_crosses_epochs", "bias_penalised", "output_gate_penalised"), (False, True)
-    ),
+    **dict.fromkeys(("shuffle_crosses_epochs", "warmup_starts_at_zero"), (False, True)),
+    **dict.fromkeys(("bias_penalised", "output_gate_penalised"), (False, True)),
 }
 _SETTINGS = ("steps", "rate", "momentum")
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from mlconform.checking import Array, Arrays, Device
 from mlconform.contracts.trainer.job import Examples, Job
-from mlconform.contracts.trainer.oracles import training as oracle
+from mlconform.contracts.trainer.oracles.probe_models import logits
 
 FEATURES, CLASSES = 5, 3
+VOCABULARY, LENGTH = 7, 6
 # Unlike any formula, so that no neighbour's value can stand in for an update's own.
 SCHEDULE = (0.1, 0.7, 0.3, 0.9, 0.2, 0.6, 0.15, 0.8, 0.4, 1.0, 0.25, 0.5, 0.35)
 
@@ -32,7 +33,7 @@ def ever_harder(count: int) -> Examples:
     """The later an example, the larger its loss, so that one more or less shows in the mean."""
     inputs = examples(count, seed=1).inputs * np.linspace(0.5, 3, count)[:, None]
     inputs[-1] *= 4
-    return labelled(inputs, oracle.logits(weights(), inputs) < 0)
+    return labelled(inputs, logits(weights(), inputs) < 0)
 
 
 def unevenly_masked(count: int) -> Examples:
@@ -48,6 +49,48 @@ def weights(seed: int = 0, features: int = FEATURES, classes: int = CLASSES) -> 
     kernel = random.normal(0, features**-0.5, (features, classes))
     bias = random.normal(0, 0.5, classes)
     return {"kernel": kernel.astype(np.float32), "bias": bias.astype(np.float32)}
+
+
+def sentences(count: int, seed: int = 0, *, masked: bool = False) -> Examples:
+    """A mask hides a prompt and padding, so that batches of 4 hold 16 and 6 targets in turn."""
+    ids = np.random.default_rng([seed, 3]).integers(VOCABULARY, size=(count, LENGTH + 1))
+    ends = np.resize([5, 5, 4, 2, 1, 1, 1, 3], count)[:, None]
+    is_target = (np.arange(LENGTH) > 0) & (np.arange(LENGTH) <= ends)
+    mask = (is_target | (not masked)).astype(np.float32)
+    return Examples(ids[:, :-1].copy(), ids[:, 1:].copy(), mask)
+
+
+def token_weights(seed: int = 0) -> Arrays:
+    random = np.random.default_rng([seed, 4])
+    shapes = {"embedding": (VOCABULARY, FEATURES), "positions": (LENGTH, FEATURES)}
+    every = shapes | {"bias": (VOCABULARY,)}
+    return {name: random.normal(0, 0.4, shape).astype(np.float32) for name, shape in every.items()}
+
+
+def with_tokens(job: Job, *, masked: bool = False) -> Job:
+    return dataclasses.replace(
+        job,
+        model="tokens",
+        weights=token_weights(),
+        train=sentences(len(job.train), masked=masked),
+        validation=sentences(len(job.validation), seed=1),
+    )
+
+
+def taken(rows: Examples, numbers: Array) -> Examples:
+    return Examples(rows.inputs[numbers], rows.labels[numbers], rows.mask[numbers])
+
+
+def with_equal_batches(job: Job, count: int) -> Job:
+    """An epoch repeats one batch, so that the position in the data cannot matter."""
+    numbers = np.tile(np.arange(job.batch_size), count)
+    return dataclasses.replace(job, train=taken(job.train, numbers))
+
+
+def with_nan(rows: Examples, row: int) -> Examples:
+    inputs = rows.inputs.copy()
+    inputs[row, 0] = np.nan
+    return dataclasses.replace(rows, inputs=inputs)
 
 
 def probe(device: Device, **changes: Any) -> Job:

@@ -1,20 +1,22 @@
-"""Find out from the result alone which checkpoint a run resumed from.
-
-The run is given other labels and other initial weights. Its result then differs for each step
-that it could have started at, and for weights of one step with the count of another. A checkpoint
-may hold batches that were read ahead, with the old labels. It then looks like one of a later step.
-"""
+"""Stop a run and start it again, and find out which checkpoint it resumed from."""
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mlconform.checking import Arrays, Device, Violation, is_close, require
-from mlconform.contracts.trainer.harness.problems import full_batches, labelled, weights
+from mlconform.checking import Arrays, Device, Violation, assert_identical, is_close, require
+from mlconform.contracts.trainer.harness.problems import (
+    full_batches,
+    labelled,
+    token_weights,
+    weights,
+)
 from mlconform.contracts.trainer.harness.trainer import Trainer
 from mlconform.contracts.trainer.job import Job
 from mlconform.contracts.trainer.oracles import training as oracle
+from mlconform.contracts.trainer.protocol import Trained
 
 LARGE_FILE = 64 * 1024
 """Of the files of a `large` job, only those with weights have so many bytes."""
@@ -27,13 +29,53 @@ def large(device: Device, **changes: Any) -> Job:
 
 def restarted(job: Job, **changes: Any) -> Job:
     """With initial weights that show in the result, unless a checkpoint replaces them."""
-    return dataclasses.replace(job, weights=weights(7, job.features, job.classes), **changes)
+    other = token_weights(7) if job.model == "tokens" else weights(7, job.features, job.classes)
+    return dataclasses.replace(job, weights=other, **changes)
+
+
+def relabelled(job: Job, **changes: Any) -> Job:
+    """Restarted with the opposite labels, so that an update which is made again shows."""
+    return restarted(job, train=labelled(job.train.inputs, 1 - job.train.labels), **changes)
+
+
+def legs(job: Job, stops: Sequence[int]) -> list[Job]:
+    """The jobs of a run that ends at each of `stops`, and is started again."""
+    jobs = [*(dataclasses.replace(job, steps=steps, epochs=None) for steps in stops), job]
+    return [jobs[0], *map(restarted, jobs[1:])]
+
+
+def in_legs(trainer: Trainer, job: Job, stops: Sequence[int] = ()) -> tuple[Trained, Path]:
+    folder = trainer.folder()
+    *_, last = (trainer.train(leg, folder) for leg in legs(job, stops))
+    return last, folder
+
+
+def assert_resumes(trainer: Trainer, job: Job, stops: Sequence[int], how: str = "") -> None:
+    trained, folder = in_legs(trainer, job, stops)
+    at = " and ".join(map(str, stops))
+    when = f"when resumed at step {at}{how}, compared with an uninterrupted run"
+    trainer.assert_same_run(got=trained.weights, expected=job, when=when, folder=folder)
+
+
+def assert_final_step_saved(trainer: Trainer, job: Job, trained: Trained, folder: Path) -> None:
+    saved = trainer.checkpoints(job, folder)
+    if job.steps not in saved:
+        raise Violation(
+            f"checkpoints after {job.steps} steps, saving every {job.save_every}: "
+            f"got {list(saved)}, expected one of step {job.steps}"
+        )
+    when = f"in the checkpoint of step {job.steps}, compared with the final weights"
+    assert_identical(got=saved[job.steps], expected=trained.weights, when=when)
 
 
 def resumed_step(trainer: Trainer, job: Job, folder: Path, when: str) -> int:
-    """`job` has full batches and plain SGD, and ran in the folder. 0 is a start from nothing."""
-    flipped = labelled(job.train.inputs, 1 - job.train.labels)
-    second = restarted(job, train=flipped, steps=job.steps + 2)
+    """`job` has full batches and plain SGD, and ran in the folder. 0 is a start from nothing.
+
+    The next run is given other labels and other initial weights. Its result then differs for each
+    step that it could have started at, and for weights of one step with the count of another. A
+    checkpoint may hold batches that were read ahead, and then looks like one of a later step.
+    """
+    second = relabelled(job, steps=job.steps + max(2, job.save_every or 0))
     unbroken = trainer.expect(dataclasses.replace(job, steps=second.steps)).weights
     steps, starts = zip((0, second.weights), *enumerate(unbroken), strict=True)
     paths = [trainer.expect(dataclasses.replace(second, weights=at)).weights for at in starts]

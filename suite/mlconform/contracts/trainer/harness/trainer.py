@@ -1,16 +1,21 @@
 """An adapter as the checks see it."""
 
 import copy
+import dataclasses
+import pickle
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from mlconform.checking import (
     Arrays,
+    CheckContext,
+    CheckEnded,
     Device,
     Harness,
     NotOnTheDevice,
+    PartsFailed,
     Processes,
     Subprocess,
     assert_close,
@@ -20,6 +25,8 @@ from mlconform.checking import (
     require_placement,
 )
 from mlconform.contracts.trainer.harness import adapter_results
+from mlconform.contracts.trainer.harness.plots import plotted, weights_plot
+from mlconform.contracts.trainer.harness.slow_threads import slow_threads
 from mlconform.contracts.trainer.job import Job
 from mlconform.contracts.trainer.oracles import training as oracle
 from mlconform.contracts.trainer.protocol import (
@@ -39,6 +46,7 @@ from mlconform.contracts.trainer.video import (
 )
 
 _Placed = TypeVar("_Placed", Trained, Evaluated, Classified)
+_Value = TypeVar("_Value")
 
 
 class Trainer(Harness[TrainerAdapter]):
@@ -48,9 +56,40 @@ class Trainer(Harness[TrainerAdapter]):
         super().__init__(adapter)
         self.conventions = adapter.conventions
         self.requires_placement = True
+        self._outcomes: dict[bytes, Any] = {}
+
+    @classmethod
+    def for_check(cls, context: CheckContext) -> Self:
+        trainer = cls(context.adapter)
+        trainer._outcomes = context.cache.get((cls, id(context.adapter)), lambda: nullcontext({}))
+        return trainer
+
+    def once(self, key: object, work: Callable[[], _Value]) -> _Value:
+        """What `work` gave for this key in an earlier check of this process, or gives now."""
+        name = pickle.dumps((key, self.requires_placement))
+        if name not in self._outcomes:
+            self._outcomes[name] = work()
+        return cast(_Value, self._outcomes[name])
+
+    def check_once(self, key: object, check: Callable[[], None]) -> None:
+        """For a check that two requirements have in common."""
+
+        def ending() -> Exception | None:
+            try:
+                check()
+            except (CheckEnded, PartsFailed) as error:
+                return error
+            return None
+
+        if error := self.once(key, ending):
+            raise error
 
     def train(self, job: Job, folder: Path | None = None) -> Trained:
-        return self._trained(self.adapter.train, job, folder or self.folder())
+        """Without a folder, checks that ask for the same job share one run."""
+        if folder is None:
+            return self.once(job, lambda: self.train(job, self.folder()))
+        with slow_threads() if job.async_save else nullcontext():
+            return self._trained(self.adapter.train, job, folder)
 
     def train_configured(
         self, job: Job, folder: Path, files: Sequence[Settings], overrides: Settings
@@ -72,8 +111,11 @@ class Trainer(Harness[TrainerAdapter]):
         return adapter_results.weights(found, job, "What best() returned")
 
     def evaluate(self, job: Job, times: int = 1) -> Evaluated:
-        found = call(self.adapter.evaluate, copy.deepcopy(job), times)
-        return self._on(job.device, adapter_results.evaluated(found, job, times))
+        def evaluated() -> Evaluated:
+            found = call(self.adapter.evaluate, copy.deepcopy(job), times)
+            return self._on(job.device, adapter_results.evaluated(found, job, times))
+
+        return self.once((job, times), evaluated)
 
     def evaluate_checkpoint(self, job: Job, folder: Path) -> Metrics:
         found = call(self.adapter.evaluate_checkpoint, copy.deepcopy(job), folder)
@@ -101,26 +143,62 @@ class Trainer(Harness[TrainerAdapter]):
         found = call(self.adapter.evaluate_videos, job, folder)
         return adapter_results.metrics(found, "What evaluate_videos() returned")
 
-    def expect(self, job: Job) -> oracle.Trajectory:
+    def expect(self, job: Job) -> oracle.Run:
         return oracle.train(job, self.conventions)
 
-    def assert_follows_oracle(self, job: Job, how: str) -> None:
-        expected = self.expect(job)
-        expected.require_movement()
-        assert_close(
-            got=self.train(job).weights,
-            expected=expected.weights[-1],
-            tolerance=oracle.tolerance(job),
-            when=f"after {job.steps} update(s) {how}",
-        )
+    def expect_nearest(self, job: Job, got: Arrays) -> oracle.Run:
+        """Where the contract allows several runs, the one that ends at `got`, or the declared."""
+        # Without a length, a trainer may not know where an epoch ends.
+        carrying = dataclasses.replace(self.conventions, short_window="carried")
+        # Where the user's code averages the loss, the trainer sees only each micro-batch's mean.
+        weightings = [False] if self.has("masked_loss") or job.accumulate == 1 else [False, True]
+        runs = [
+            oracle.train(job, conventions, by_batch=by_batch)
+            for conventions in [self.conventions, carrying][: 1 + job.iterable]
+            for by_batch in weightings
+        ]
+        tolerance = oracle.tolerance(job)
+        near = (r for r in runs if is_close(got=got, expected=r.weights[-1], tolerance=tolerance))
+        return next(near, runs[0])
 
-    def assert_same_run(self, *, got: Trained, expected: Job, when: str) -> None:
-        """Compare with the target's own run, so that wrong arithmetic is not blamed twice."""
-        due, tolerance = self.train(expected).weights, oracle.tolerance(expected)
-        is_still = is_close(got=due, expected=expected.weights, tolerance=tolerance)
+    def assert_follows_oracle(self, job: Job, how: str) -> None:
+        self.expect(job).require_movement(since=bool(job.warmup))
+        got = self.train(job).weights
+        expected = self.expect_nearest(job, got).weights
+
+        def on_the_way() -> dict[int, Arrays]:
+            stops = () if job.epochs else {job.steps // 3, 2 * job.steps // 3} - {0}
+            shorter = {n: self.train(dataclasses.replace(job, steps=n)).weights for n in stops}
+            return {0: job.weights, **shorter, job.steps: got}
+
+        with plotted(lambda: weights_plot(on_the_way(), dict(enumerate(expected)))):
+            when = f"after {job.steps} update(s) {how}"
+            assert_close(got=got, expected=expected[-1], tolerance=oracle.tolerance(job), when=when)
+
+    def assert_same_run(
+        self, *, got: Arrays, expected: Job, when: str, folder: Path | None = None
+    ) -> None:
+        """Compare with the target's own run, so that wrong arithmetic is not blamed twice.
+
+        That run is spared if `got` is what the oracle gives. `folder` is where `got` was trained.
+        """
+        job, tolerance = expected, oracle.tolerance(expected)
+        if not (job.shuffle_buffer or job.dropout):
+            due = self.expect_nearest(job, got).weights[-1]
+            if is_close(got=got, expected=due, tolerance=tolerance):
+                return
+        own_folder = folder and self.folder()
+        due = self.train(job, own_folder).weights
+        is_still = is_close(got=due, expected=job.weights, tolerance=tolerance)
         require(not is_still, "training changes the weights, but train() returned the initial ones")
-        when = f"at step {expected.steps} {when}"
-        assert_close(got=got.weights, expected=due, tolerance=tolerance, when=when)
+
+        def by_step(last: Arrays, place: Path | None) -> dict[int, Arrays]:
+            saved = self.checkpoints(job, place) if place else {}
+            return {0: job.weights, **saved, job.steps: last}
+
+        with plotted(lambda: weights_plot(by_step(got, folder), by_step(due, own_folder))):
+            when = f"at step {job.steps} {when}"
+            assert_close(got=got, expected=due, tolerance=tolerance, when=when)
 
     def _trained(self, method: Callable[..., Trained], job: Job, *arguments: object) -> Trained:
         found = call(method, copy.deepcopy(job), *arguments)

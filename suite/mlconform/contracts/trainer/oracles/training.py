@@ -1,5 +1,6 @@
-"""Training and evaluation of the probe problem, in float64."""
+"""Training of the probe problem, in float64."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlconform.checking import Array, Arrays, is_close, require, widened
-from mlconform.contracts.trainer.job import Adam, Examples, Job
+from mlconform.contracts.trainer.job import Adam, Job
+from mlconform.contracts.trainer.oracles.probe_models import gradient, loss
 from mlconform.contracts.trainer.protocol import Conventions
 
 # A few roundings of float32, on weights and losses near 1.
@@ -20,87 +22,79 @@ def tolerance(job: Job) -> float:
 
 
 @dataclass(frozen=True)
-class Trajectory:
+class Run:
     weights: list[Arrays]
     """By the number of updates done, from 0."""
     losses: list[float]
-    last_batch_losses: list[float]
-    """Of each update's last micro-batch."""
+    batch_losses: list[list[float]]
+    """Of each update's micro-batches."""
     norms: list[float]
     """Of each update's gradient, before the clip."""
 
-    def require_movement(self) -> None:
+    def require_movement(self, since: int = 0) -> None:
         still = any(
             is_close(got=after, expected=before, tolerance=1000 * ROUNDING)
-            for before, after in itertools.pairwise(self.weights)
+            for before, after in itertools.pairwise(self.weights[since:])
         )
         require(not still, "every update changes the expected weights")
 
 
-def logits(weights: Arrays, inputs: Array) -> Array:
-    return np.asarray(widened(inputs) @ widened(weights["kernel"]) + weights["bias"])
-
-
-def loss(weights: Arrays, examples: Examples, rows: Array | slice = slice(None)) -> float:
-    scores, mask = logits(weights, examples.inputs[rows]), widened(examples.mask[rows])
-    losses = np.logaddexp(0, scores) - scores * examples.labels[rows]
-    return float((losses * mask).sum() / mask.sum())
-
-
-def mean_of_batches(weights: Arrays, examples: Examples, size: int) -> float:
-    starts = range(0, len(examples), size)
-    return float(np.mean([loss(weights, examples, slice(at, at + size)) for at in starts]))
-
-
-def gradient(weights: Arrays, examples: Examples, rows: Array) -> dict[str, Array]:
-    inputs, mask = widened(examples.inputs[rows]), widened(examples.mask[rows])
-    chances = np.exp(-np.logaddexp(0, -logits(weights, inputs)))
-    slopes = (chances - examples.labels[rows]) * mask / mask.sum()
-    return {"kernel": inputs.T @ slopes, "bias": slopes.sum(axis=0)}
-
-
-def windows(job: Job, conventions: Conventions) -> Iterator[tuple[Array, float]]:
-    """The rows of each update, unshuffled, and the factor on their mean gradient."""
-    size, rows = job.batch_size, list[int]()
-    window: list[list[int]] = []
-    while True:
+def windows(job: Job, conventions: Conventions) -> Iterator[tuple[list[Array], float]]:
+    """The micro-batches of each update, unshuffled, and the factor on their mean gradient."""
+    size, rows, window = job.batch_size, list[int](), list[Array]()
+    for _ in range(job.epochs) if job.epochs else itertools.count():
         rows += range(len(job.train))
         while len(rows) >= size or (rows and conventions.remainder == "kept"):
-            window, rows = [*window, rows[:size]], rows[size:]
+            window, rows = [*window, np.array(rows[:size])], rows[size:]
             if len(window) == job.accumulate:
-                yield np.concatenate(window), 1.0
+                yield window, 1.0
                 window = []
         if conventions.remainder == "dropped":
             rows = []
         if window and conventions.short_window != "carried":
             if conventions.short_window != "dropped":
                 is_scaled = conventions.short_window == "scaled"
-                yield np.concatenate(window), len(window) / job.accumulate if is_scaled else 1.0
+                yield window, len(window) / job.accumulate if is_scaled else 1.0
             window = []
 
 
-def train(job: Job, conventions: Conventions) -> Trajectory:
+def updates_in(epochs: int, job: Job, conventions: Conventions) -> int:
+    return len(list(windows(dataclasses.replace(job, epochs=epochs), conventions)))
+
+
+def penalty(job: Job, weights: Arrays, conventions: Conventions) -> float:
+    return (
+        job.l2 / 2 * sum(float(np.square(weights[n]).sum()) for n in _penalised(job, conventions))
+    )
+
+
+def train(job: Job, conventions: Conventions, *, by_batch: bool = False) -> Run:
+    """With `by_batch`, the micro-batches of an update count equally, and not their targets."""
     weights = {name: widened(value) for name, value in job.weights.items()}
-    penalised = ("kernel", "bias") if conventions.bias_penalised else ("kernel",)
-    optimizer = _Optimizer(job)
-    trajectory = Trajectory([weights], [], [], [])
-    for update, (rows, factor) in zip(range(job.steps), windows(job, conventions), strict=False):
-        slopes = gradient(weights, job.train, rows)
-        slopes = {name: factor * slope for name, slope in slopes.items()}
-        slopes |= {name: slopes[name] + job.l2 * weights[name] for name in penalised}
+    optimizer, run = _Optimizer(job), Run([weights], [], [], [])
+    ahead = bool(job.warmup) and not conventions.warmup_starts_at_zero
+    for update, (window, factor) in zip(range(job.steps), windows(job, conventions), strict=False):
+        parts = window if by_batch else [np.concatenate(window)]
+        each = [gradient(weights, job.train, rows) for rows in parts]
+        slopes = {name: factor * np.mean([one[name] for one in each], axis=0) for name in each[0]}
+        slopes |= {n: slopes[n] + job.l2 * weights[n] for n in _penalised(job, conventions)}
         norm = float(np.sqrt(sum(np.square(slope).sum() for slope in slopes.values())))
         share = min(1.0, job.clip / norm) if job.clip else 1.0
-        penalty = job.l2 / 2 * sum(np.square(weights[name]).sum() for name in penalised)
-        trajectory.losses.append(loss(weights, job.train, rows) + penalty)
-        last_batch = rows[-job.batch_size :]
-        trajectory.last_batch_losses.append(loss(weights, job.train, last_batch) + penalty)
-        trajectory.norms.append(norm)
-        weights = {
-            name: value - job.rate_at(update) * optimizer.step(name, share * slopes[name], update)
-            for name, value in weights.items()
-        }
-        trajectory.weights.append(weights)
-    return trajectory
+        extra = penalty(job, weights, conventions)
+        run.losses.append(float(np.mean([loss(weights, job.train, p) for p in parts])) + extra)
+        run.batch_losses.append([loss(weights, job.train, rows) + extra for rows in window])
+        run.norms.append(norm)
+        weights = dict(weights)
+        for name, slope in slopes.items():
+            decay = 0.0 if name == "bias" else job.weight_decay
+            move = optimizer.step(name, share * slope, update) + decay * weights[name]
+            weights[name] = weights[name] - job.rate_at(update + ahead) * move
+        run.weights.append(weights)
+    return run
+
+
+def _penalised(job: Job, conventions: Conventions) -> list[str]:
+    return ["kernel", "bias"][: 1 + conventions.bias_penalised] if job.l2 else []
 
 
 class _Optimizer:
