@@ -69,7 +69,7 @@ class TakesZeroForNoSeed(Loader):
         return super().random(*purpose) if self.recipe.seed else np.random.default_rng()
 
 
-@fault("PIPE-04")
+@fault("PIPE-04", "buffer", "large-buffer", "whole")
 @fault("PIPE-33", "seed", "seed-workers")
 class HasAFixedSeed(Loader):
     def random(self, *purpose):

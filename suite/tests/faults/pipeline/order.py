@@ -141,3 +141,9 @@ class RestoreUsesUpASeed(OneEpochLoader):
 
 
 fault("PIPE-40", base=IteratorPerEpoch)(LeavesTheEpochToTheUser)
+
+
+@fault("PIPE-31", "long")
+class SavesThePlaceInItsChunk(Loader):
+    def state(self):
+        return super().state() | {"delivered": self.delivered % 100}

@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 import pickle
+import queue
 import threading
 
 import numpy as np
 
 from faults.pipeline import fault
-from mlconform.contracts.pipeline import Shard, Shuffle, Stream
+from mlconform.contracts.pipeline import Filter, Shard, Shuffle, Stream
 from toys.pipeline import Loader
 from toys.pipeline_variants import IteratorPerEpoch, OneEpochLoader, StartsTheNextEpoch
 
@@ -103,3 +104,42 @@ class WaitsForARowThatFailedToPickle(Loader):
                 sent.set()
             sent.wait()
             yield result
+
+
+@fault("PIPE-31", "single-stages")
+class ResumesAfterTheFiltersChunk(Loader):
+    """huggingface/datasets#8359"""
+
+    def restore(self, state):
+        reads_chunks = self.stages() and isinstance(self.stages()[0], Filter)
+        super().restore(state | {"delivered": 1000} if reads_chunks else state)
+
+
+@fault("PIPE-01", "pauses", "pauses-workers")
+class DropsARowAfterWaitingForRoom(Loader):
+    """antonioterpin/synthpix#101"""
+
+    def ahead(self, items, size):
+        ready = queue.Queue(size)
+
+        def fill():
+            for item in items:
+                with contextlib.suppress(queue.Full):
+                    ready.put(item, timeout=1.5)
+            ready.put(None)
+
+        threading.Thread(target=fill, daemon=True).start()
+        return iter(ready.get, None)
+
+
+@fault("PIPE-33", "workers")
+@fault("PIPE-34", "scenarios")
+class ForksAGeneratorThatNeverAdvances(Loader):
+    """pytorch/pytorch#5059"""
+
+    def randommap(self, rows, stage):
+        if stage.workers == 1:
+            return super().randommap(rows, stage)
+        copies = [np.random.default_rng(self.recipe.seed) for _ in range(stage.workers)]
+        turns = zip(rows, itertools.cycle(copies))
+        return (row | {stage.column: np.array(copy.random())} for row, copy in turns)

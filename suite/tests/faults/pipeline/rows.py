@@ -106,7 +106,7 @@ class TakesATimeoutForTheEnd(Loader):
         return reading.result() if wait([reading], 0.1).done else None
 
 
-@fault("PIPE-34")
+@fault("PIPE-34", "scenarios")
 class CarriesTheRemainderIntoTheNextEpoch(Loader):
     remainder = ()
 
@@ -119,10 +119,19 @@ class CarriesTheRemainderIntoTheNextEpoch(Loader):
         return super().keeps(remainder, stage)
 
 
-@fault("PIPE-34")
+@fault("PIPE-34", "scenarios")
 class LosesAnEpochThatIsShorterThanAChunk(Loader):
     def map_on_workers(self, rows, stage):
         first = list(itertools.islice(rows, 4))
         return (
             super().map_on_workers(itertools.chain(first, rows), stage) if first[3:] else iter(())
         )
+
+
+@fault("PIPE-34", "single-stages")
+class EndsAtAChunkThatTheFilterEmpties(Loader):
+    def filter(self, rows, stage):
+        if stage is not self.stages()[0]:
+            yield from super().filter(rows, stage)
+        while chunk := list(super().filter(itertools.islice(rows, 8), stage)):
+            yield from chunk

@@ -12,7 +12,7 @@ from mlconform.contracts.pipeline.harness.delivered_items import (
 )
 from mlconform.contracts.pipeline.harness.pipelines import Pipelines
 from mlconform.contracts.pipeline.harness.probes import on_workers
-from mlconform.contracts.pipeline.harness.sources import table
+from mlconform.contracts.pipeline.harness.sources import LONG, table
 from mlconform.contracts.pipeline.oracles.row_order import flat
 from mlconform.contracts.pipeline.protocol import UnevenShards
 from mlconform.contracts.pipeline.recipe import Shard, Shuffle, Stage
@@ -42,6 +42,18 @@ def test_shuffle_is_a_real_permutation(pipelines: Pipelines, buffers: list[int |
                     )
             orders.append(order)
         assert_mixed(orders, reach, when)
+
+
+@requirement("PIPE-04", case("long"))
+def test_whole_shuffle_crosses_chunks(pipelines: Pipelines) -> None:
+    order = rows_of(pipelines.epoch(table(LONG), Shuffle()))
+    when = f"with a whole shuffle of {LONG} rows"
+    assert_each_once(got=order, expected=range(LONG), when=when)
+    if (span := max(order[:200]) - min(order[:200])) < 0.75 * LONG:
+        raise Violation(
+            f"the first 200 rows {when}: got all from one stretch of {span + 1} rows, expected "
+            "them from the whole table"
+        )
 
 
 def assert_mixed(orders: list[list[int]], reach: int, when: str) -> None:

@@ -49,17 +49,20 @@ def test_delivers_every_row_once(pipelines: Pipelines, streamed: bool, workers: 
     "PIPE-01",
     case("pauses", workers=1),
     case("pauses-workers", needs=["parallel"], workers=2),
-    seconds=3,
+    seconds=7,
 )
-def test_loses_no_row_to_a_pause(pipelines: Pipelines, workers: int) -> None:
-    seconds = pipelines.patience / 5
-    source, maps = struck_by(AtRow(59, functools.partial(time.sleep, seconds)), 60, workers)
-    built = pipelines.build(source, *maps)
-    iteration = built.iterate()
+def test_loses_no_row_to_a_pause(pipelines: Pipelines, for_all: ForAll, workers: int) -> None:
+    # Longer than the timeouts that queues usually have.
+    seconds = pipelines.time_limit / 3 if for_all.thorough else pipelines.patience + 0.5
+    waiting = pipelines.build(table(300), *on_workers(workers))
+    iteration = waiting.iterate()
     items = iteration.take(1)
-    time.sleep(seconds)
-    when = f"when the loop, and later the last row, took {seconds:g} s"
-    built.assert_epoch(items + iteration.epoch(), 60, when)
+    # The loop spends its pause on the other pipeline, so that the check waits only once.
+    source, maps = struck_by(AtRow(59, functools.partial(time.sleep, seconds)), 60, workers)
+    slow = pipelines.build(source, *maps)
+    slow.assert_epoch(slow.iterate().epoch(), 60, f"when the last row took {seconds:g} s")
+    when = f"when the loop paused for {seconds:g} s after one row"
+    waiting.assert_epoch(iteration.epoch(into=items), 300, when)
 
 
 def is_odd(row: Array) -> bool:

@@ -26,7 +26,12 @@ from mlconform.contracts.pipeline.harness.restored_runs import (
     SaveRefused,
     restores_streams,
 )
-from mlconform.contracts.pipeline.harness.scenario_setups import CONFLICTS, Setup, pipeline_features
+from mlconform.contracts.pipeline.harness.scenario_setups import (
+    CONFLICTS,
+    Setup,
+    all_features,
+    single_stages,
+)
 from mlconform.contracts.pipeline.recipe import Shuffle
 
 
@@ -77,14 +82,18 @@ def assert_delivers(pipelines: Pipelines, setup: Setup, scenario: Scenario) -> N
         judge.assert_together(list(shards), f"in epoch {epoch}")
 
 
-@requirement("PIPE-34", case("scenarios"), seconds=8)
-def test_features_work_together(pipelines: Pipelines, for_all: ForAll) -> None:
+CASES = case("scenarios", alone=False), case("single-stages", alone=True)
+
+
+@requirement("PIPE-34", *CASES, seconds=8)
+def test_features_work_together(pipelines: Pipelines, for_all: ForAll, alone: bool) -> None:
     def run(scenario: Scenario) -> None:
         assert_delivers(pipelines, Setup.of(pipelines, scenario), scenario)
 
-    features = pipeline_features(pipelines, streams=pipelines.has("stream"))
-    iterators = [["new-iterators"] if pipelines.has("epochs") else [], ["closed", "left-open"]]
-    for_all.scenarios(run, [*features, *iterators], CONFLICTS)
+    features = (single_stages if alone else all_features)(pipelines, pipelines.has("stream"))
+    if not alone:
+        features += [["new-iterators"] if pipelines.has("epochs") else [], ["closed", "left-open"]]
+    for_all.scenarios(run, features, CONFLICTS)
 
 
 def restore_points(scenario: Scenario, lengths: list[int]) -> list[int]:
@@ -100,8 +109,8 @@ def restore_points(scenario: Scenario, lengths: list[int]) -> list[int]:
     return [start + first, *(start + reads for name, reads in seconds.items() if name in scenario)]
 
 
-@requirement("PIPE-31", case("scenarios"), seconds=10)
-def test_resumes_with_any_features(pipelines: Pipelines, for_all: ForAll) -> None:
+@requirement("PIPE-31", *CASES, seconds=10)
+def test_resumes_with_any_features(pipelines: Pipelines, for_all: ForAll, alone: bool) -> None:
     # Shrinking tries the same pipeline many times.
     resuming_of = functools.cache(functools.partial(Resuming, pipelines, pause=0.005))
     is_right: dict[Setup, bool] = {}
@@ -130,6 +139,8 @@ def test_resumes_with_any_features(pipelines: Pipelines, for_all: ForAll) -> Non
                 raise NotApplicable("The uninterrupted run is wrong too: see PIPE-34.") from None
             raise
 
-    features = pipeline_features(pipelines, streams=restores_streams(pipelines))
-    where = ["later-epoch", ["last-item", "epoch-end", "after-end"]]
-    for_all.scenarios(run, [*features, *where, ["twice", "twice-across-epochs"]], CONFLICTS)
+    features = (single_stages if alone else all_features)(pipelines, restores_streams(pipelines))
+    if not alone:
+        places = ["last-item", "epoch-end", "after-end"]
+        features += ["later-epoch", places, ["twice", "twice-across-epochs"]]
+    for_all.scenarios(run, features, CONFLICTS)

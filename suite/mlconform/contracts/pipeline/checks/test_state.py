@@ -12,7 +12,7 @@ from mlconform.contracts.pipeline.harness.restored_runs import (
     saved,
 )
 from mlconform.contracts.pipeline.harness.scenario_setups import Setup
-from mlconform.contracts.pipeline.harness.sources import table
+from mlconform.contracts.pipeline.harness.sources import LONG, table
 from mlconform.contracts.pipeline.oracles.row_order import Groups
 from mlconform.contracts.pipeline.recipe import Batch, RandomMap, Shuffle, Stage
 
@@ -46,6 +46,14 @@ def test_resumes_mid_epoch(pipelines: Pipelines, stages: list[Stage]) -> None:
 def test_resumes_across_a_shuffle_buffer(pipelines: Pipelines) -> None:
     # At the edge of a window, in a later one, and while the buffer drains.
     assert_resumes(pipelines, [Shuffle(16)], [16], [17], [ROWS - 16], [ROWS - 9])
+
+
+@requirement("PIPE-31", case("long"))
+def test_resumes_beyond_a_chunk(pipelines: Pipelines) -> None:
+    batch = [Batch(10)] if pipelines.has("batch") else []
+    setup = Setup(LONG, stages=(*shuffled_if_possible(pipelines), *batch))
+    points = [rows // (10 if batch else 1) for rows in (1000, 1030)]
+    Resuming(pipelines, setup, epochs=1).assert_resumes(points)
 
 
 @requirement("PIPE-31", case("workers", needs=["parallel"]), seconds=2)

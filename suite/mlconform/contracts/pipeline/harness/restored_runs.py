@@ -20,7 +20,7 @@ from mlconform.contracts.pipeline.harness.scenario_setups import Setup
 Reads = list[Item | None]
 """What each read gave. None is the end of an epoch."""
 
-_MOST_READS = 2000
+_MOST_READS = 5000
 
 
 class SaveRefused(Raised):

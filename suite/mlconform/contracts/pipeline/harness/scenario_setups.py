@@ -13,21 +13,39 @@ from mlconform.contracts.pipeline.recipe import Batch, Filter, Map, RandomMap, S
 CONFLICTS = [("stream", other) for other in ("shard", "shuffle", "whole-shuffle")]
 
 
-def pipeline_features(pipelines: Pipelines, streams: bool) -> list[str | Sequence[str]]:
-    def given(capability: str, *names: str) -> list[str]:
-        return list(names) if pipelines.has(capability) else []
+Features = list[str | Sequence[str]]
 
-    maps, workers = given("map", "map"), given("parallel", "workers")
+_STAGES = {
+    "shard": ["shard"],
+    "shuffle": ["shuffle", "whole-shuffle"],
+    "random_map": ["random-map"],
+    "filter": ["filter"],
+}
+
+
+def _given(pipelines: Pipelines, capability: str, *names: str) -> list[str]:
+    return list(names) if pipelines.has(capability) else []
+
+
+def all_features(pipelines: Pipelines, streams: bool) -> Features:
+    maps, workers = _given(pipelines, "map", "map"), _given(pipelines, "parallel", "workers")
     return [
         ["stream"] if streams else [],
         # Worker processes are slow to start. As an alternative, they are in fewer scenarios.
         *([maps + workers] if pipelines.has("processes") else [maps, workers]),
-        given("shard", "shard"),
-        given("shuffle", "shuffle", "whole-shuffle"),
-        given("random_map", "random-map"),
-        given("filter", "filter"),
-        given("batch", "batch", "drop-remainder"),
+        *(_given(pipelines, capability, *names) for capability, names in _STAGES.items()),
+        _given(pipelines, "batch", "batch", "drop-remainder"),
         ["exact-size", "tiny"],
+    ]
+
+
+def single_stages(pipelines: Pipelines, streams: bool) -> Features:
+    """A stage directly on the source may take a fast path, which no fuller scenario reaches."""
+    stages = [name for each, names in _STAGES.items() for name in _given(pipelines, each, *names)]
+    return [
+        ["stream"] if streams else [],
+        _given(pipelines, "map", "map") + stages,
+        _given(pipelines, "batch", "batch"),
     ]
 
 
@@ -49,7 +67,9 @@ class Setup:
         if "map" in scenario or (workers > 1 and "random-map" not in scenario):
             stages.append(Map((count_in,), ("row", "mark"), workers))
         if "filter" in scenario:
-            stages.append(Filter(is_kept, ("row",)))
+            before_the_maps = int(bool(stages) and isinstance(stages[0], Shuffle))
+            place = scenario.pick("filter", [len(stages), before_the_maps])
+            stages.insert(place, Filter(is_kept, ("row",)))
         if "batch" in scenario or "drop-remainder" in scenario:
             stages.append(Batch(4, "drop-remainder" in scenario))
         shards = None

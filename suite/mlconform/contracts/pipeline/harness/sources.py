@@ -15,6 +15,8 @@ NUMBER = Column("row", "int64")
 MARK = Column("mark", "int64")
 RANDOM = Column("random", "float64")
 BLANK = -1
+LONG = 2100
+"""More than two chunks or buffers of 1000 or 1024 rows, which are common sizes."""
 WIDE = 20_000
 """The width at which one row is larger than a pipe's buffer."""
 WIDER = 100_000
