@@ -188,8 +188,9 @@ def test_stays_within_the_range_of_its_inputs(ema: Ema, device: Device, for_all:
 
 
 @requirement("EMA-04", case("approach"))
-def test_approaches_constant_weights(ema: Ema, device: Device) -> None:
-    for decay in (0.9, 0.99):
+def test_approaches_constant_weights(ema: Ema, device: Device, for_all: ForAll) -> None:
+    # A higher decay stalls further away, and is allowed as much more, in ten times the calls.
+    for decay in (0.9, 0.99) if for_all.thorough else (0.9,):
         subject = ema.build(layer(), Schedule(decay), device)
         subject.settle()
         goal = {name: values + 10 for name, values in subject.next_values().items()}

@@ -136,11 +136,13 @@ def test_ema_28_it_updates_on_micro_batches_and_skipped_steps(tmp_path):
 def test_ema_39_a_spectral_norm_no_longer_normalises():
     torch.manual_seed(0)
     model = nn.utils.spectral_norm(nn.Linear(16, 16, bias=False))
-    ema = past_the_ramp(model, 0.9999)
+    ema, optimizer = past_the_ramp(model, 0.99), torch.optim.Adam(model.parameters(), 0.01)
 
-    for _ in range(100):
-        model(torch.ones(16))
+    for inputs in torch.randn(600, 8, 16):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(inputs), 2 * inputs).backward()
+        optimizer.step()
         ema.update(model)
 
-    assert torch.linalg.matrix_norm(model.eval()(torch.eye(16)), 2) < 1.01
+    assert torch.linalg.matrix_norm(model.eval()(torch.eye(16)), 2) < 1.2
     assert torch.linalg.matrix_norm(ema.model(torch.eye(16)), 2) > 2
