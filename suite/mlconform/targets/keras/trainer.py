@@ -1,5 +1,7 @@
 """`Model.fit` on tf.data, with `BackupAndRestore` to resume and `TerminateOnNaN`."""
 
+import csv
+import gc
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +23,9 @@ from mlconform.contracts.trainer import (
 )
 from mlconform.targets._shared.tensorflow_devices import cpu_strategy, devices_of
 
-_BEST = "best_{epoch:05}_{val_loss}.weights.h5"
+_BEST = "best.weights.h5"
+
+gc.freeze()  # so that the collection before each run need not walk TensorFlow's modules
 
 
 class _PerTarget(keras.losses.Loss):
@@ -63,6 +67,17 @@ def _variables(model: Any) -> dict[str, Any]:
     return {"kernel": last.kernel, "bias": last.bias}
 
 
+class _PerUpdate(keras.optimizers.schedules.LearningRateSchedule):
+    """As documented, Keras gives a schedule the count of micro-batches."""
+
+    def __init__(self, schedule: Any, accumulate: int) -> None:
+        self._schedule = schedule
+        self._accumulate = accumulate
+
+    def __call__(self, step: Any) -> Any:
+        return self._schedule(step // self._accumulate)
+
+
 def _optimizer(job: Job) -> Any:
     rate: Any = job.rate
     schedules = keras.optimizers.schedules
@@ -71,6 +86,7 @@ def _optimizer(job: Job) -> Any:
         rate = schedules.PiecewiseConstantDecay(boundaries, list(job.schedule))
     if job.warmup:
         rate = schedules.CosineDecay(0.0, 1, alpha=1, warmup_target=rate, warmup_steps=job.warmup)
+    rate = _PerUpdate(rate, job.accumulate) if callable(rate) and job.accumulate > 1 else rate
     kind = keras.optimizers.Adam if isinstance(job.optimizer, Adam) else keras.optimizers.SGD
     window = job.accumulate if job.accumulate > 1 else None
     options = {"global_clipnorm": job.clip, "gradient_accumulation_steps": window}
@@ -135,16 +151,22 @@ def _epochs(job: Job) -> tuple[dict[str, Any], int | str]:
     return options | {"epochs": total // length}, "epoch" if ends_on_a_save else save
 
 
+def _lowest_logged(log: Path) -> float | None:
+    rows = csv.DictReader(log.read_text().splitlines() if log.exists() else ())
+    scores = (row["val_loss"] for row in rows)
+    return min((float(score) for score in scores if score not in ("NA", "nan")), default=None)
+
+
 def _savers(job: Job, folder: Path, save_freq: int | str) -> list[Any]:
     options = {"double_checkpoint": True, "delete_checkpoint": False}
     savers = [keras.callbacks.BackupAndRestore(str(folder), save_freq, **options)]
     if job.keep_best:
-        # After a restart the user tells it the score to beat, which is in the last file's name.
-        names = sorted(path.name.removesuffix(".weights.h5") for path in folder.glob("best_*"))
-        score = float(names[-1].rpartition("_")[2]) if names else None
-        options = {"save_best_only": True, "save_weights_only": True}
-        best = keras.callbacks.ModelCheckpoint
-        savers.append(best(folder / _BEST, initial_value_threshold=score, **options))
+        log, options = folder / "log.csv", {"save_best_only": True, "save_weights_only": True}
+        # After a restart, the user has to tell it the score to beat.
+        best = keras.callbacks.ModelCheckpoint(
+            folder / _BEST, initial_value_threshold=_lowest_logged(log), **options
+        )
+        savers += [best, keras.callbacks.CSVLogger(log, append=True)]
     return savers
 
 
@@ -159,6 +181,8 @@ class KerasTrainer(TrainerAdapter):
     conventions = Conventions(reported_loss="running")
 
     def train(self, job: Job, folder: Path) -> Trained:
+        # TensorFlow takes up to a minute to free the iterators of many runs at once, as if it hung.
+        gc.collect()
         model, (epochs, save_freq) = _model(job), _epochs(job)
         losses, evaluations = {}, {}
 
@@ -179,16 +203,18 @@ class KerasTrainer(TrainerAdapter):
         ]
         batches = _batches(job, job.train, job.batch_size, job.shuffle_buffer)
         validation = _batches(job, job.validation, job.validation_batch_size)
-        model.fit(
-            batches if job.epochs else batches.repeat(),
-            validation_data=validation
-            if job.evaluate_every or job.evaluate_every_batches
-            else None,
-            callbacks=callbacks + (_savers(job, folder, save_freq) if job.save_every else []),
-            shuffle=False,
-            verbose=0,
-            **epochs,
-        )
+        # In the scope, as Keras's guide advises, since a restore makes the optimiser's variables.
+        with model.distribute_strategy.scope():
+            model.fit(
+                batches if job.epochs else batches.repeat(),
+                validation_data=validation
+                if job.evaluate_every or job.evaluate_every_batches
+                else None,
+                callbacks=callbacks + (_savers(job, folder, save_freq) if job.save_every else []),
+                shuffle=False,
+                verbose=0,
+                **epochs,
+            )
         return Trained(
             step=_step(model),
             weights=_weights(model),
@@ -203,7 +229,7 @@ class KerasTrainer(TrainerAdapter):
         return {_step(model): _weights(model) for model in models}
 
     def best(self, job: Job, folder: Path) -> Arrays:
-        return _weights(_loaded(job, max(folder.glob("best_*"))))
+        return _weights(_loaded(job, folder / _BEST))
 
     def evaluate(self, job: Job, times: int) -> Evaluated:
         model, batches = _model(job), _batches(job, job.validation, job.validation_batch_size)

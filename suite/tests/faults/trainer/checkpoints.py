@@ -322,3 +322,17 @@ class KeepsWhatIsNotWorse(Toy):
         if not loss >= state.best:
             state.best = loss
             self.write(folder / "best", self.encoded(state))
+
+
+@fault("TRN-13", "copied")
+class SortsByTime(Toy):
+    def files(self, folder):
+        return sorted(super().files(folder), key=lambda path: path.stat().st_mtime_ns)
+
+
+@fault("TRN-16", "under-the-limit")
+class SlicesByANegativeExcess(Toy):
+    def rotate(self, job, folder):
+        files = self.files(folder)
+        for path in files[: len(files) - (job.keep or len(files))]:
+            path.unlink()

@@ -1,5 +1,7 @@
 """Faults that real frameworks have shipped."""
 
+import dataclasses
+
 import numpy as np
 
 from faults.trainer import fault
@@ -14,3 +16,39 @@ class TakesTheFirstScoreUnchecked(Toy):
         if state.best == np.inf or loss < state.best:
             state.best = loss
             self.write(folder / "best", self.encoded(state))
+
+
+@fault("TRN-41", "up-and-down")
+class ResumesWithTheLatestScoreAsTheBest(Toy):
+    """Deci-AI/super-gradients#1932"""
+
+    def save_if_best(self, state, folder, loss):
+        state.latest = loss
+        super().save_if_best(state, folder, loss)
+
+    def restored(self, job, saved):
+        return dataclasses.replace(saved, best=saved.latest)
+
+
+@fault("TRN-06", "tight")
+class ClipsTheRunningSum(Toy):
+    """facebookresearch/lingua#59"""
+
+    def mean(self, job, parts):
+        total, targets = dict.fromkeys(job.weights, 0), sum(part.targets for part in parts)
+        for part in parts:
+            total = self.clipped(job, {n: total[n] + part.gradients[n] / targets for n in total})
+        return total
+
+
+@fault("TRN-23", "dropout-back-on")
+@fault("TRN-11", "evaluation")
+class SetsTrainModeOncePerEpoch(Toy):
+    """fartashf/vsepp#4"""
+
+    def switch(self, state, training):
+        state.training &= training
+
+    def update(self, job, state, window):
+        state.training |= state.batches % (len(job.train) // job.batch_size) == 0
+        return super().update(job, state, window)

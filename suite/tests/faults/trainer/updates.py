@@ -108,7 +108,7 @@ class ClipsEachTensor(Toy):
         return {n: Toy.clipped(self, job, {n: each})[n] for n, each in gradients.items()}
 
 
-@fault("TRN-06")
+@fault("TRN-06", "one-batch", "accumulate", "replicas")
 class ScalesSmallGradientsUp(Toy):
     def clipped(self, job, gradients):
         return super().clipped(job, scaled(gradients, 1e3 if job.clip else 1))
@@ -281,7 +281,7 @@ class LetsAdamCountASkippedUpdate(Toy):
         state.scale /= 2
 
 
-@fault("TRN-53", "overflow")
+@fault("TRN-53", "overflow", "overflow-accumulate")
 class NeverLowersTheScale(Toy):
     def skip(self, job, state):
         state.skipped += 1

@@ -50,10 +50,10 @@ def assert_best(trainer: Trainer, job: Job, folder: Path, best: int, how: str = 
 
 @requirement(
     "TRN-41",
-    case("one-run", stops=[], changes={}),
+    case("one-run", stops=[], changes={"steps": 6}),
     case("resumed-after-the-best", stops=[5], changes={"steps": 6}),
-    case("resumed-at-the-best", stops=[3], changes={"steps": 6}),
-    case("resumed-before-the-best", stops=[2], changes={"steps": 6}),
+    case("resumed-at-the-best", stops=[3], changes={"steps": 5}),
+    case("resumed-before-the-best", stops=[2], changes={"steps": 5}),
     case("keep-one", needs=["rotation"], stops=[], changes={"steps": 5, "keep": 1}),
     seconds=2,
 )
@@ -66,6 +66,19 @@ def test_keeps_the_best_and_the_newest(
 
     assert_best(trainer, job, folder, BEST)
     assert_final_step_saved(trainer, job, trained, folder)
+
+
+@requirement("TRN-41", case("up-and-down"))
+def test_a_score_must_beat_the_best_and_not_the_last(trainer: Trainer, device: Device) -> None:
+    # At this rate each update overshoots, so every second score is better than the one before.
+    job = keeping_the_best(trainer, device, steps=5, rate=4.5)
+    job = dataclasses.replace(job, train=job.validation, validation=job.train)
+    losses = [probe_models.loss(each, job.validation) for each in trainer.expect(job).weights]
+    require(losses[3] < losses[2] and losses[5] < losses[4], "the loss goes up and down")
+
+    _, folder = in_legs(trainer, job, [2, 3])
+
+    assert_best(trainer, job, folder, 1, ", in a run that was resumed at steps 2 and 3")
 
 
 @requirement("TRN-41", case("best-at-the-end"))

@@ -81,13 +81,14 @@ def test_saves_at_the_interval(trainer: Trainer, device: Device, processes: Proc
 
 @requirement(
     "TRN-16",
-    case("rotation", needs=["rotation"], stops=[]),
-    case("rotation-after-resume", needs=["rotation"], stops=[9]),
+    case("rotation", needs=["rotation"], stops=[], keep=2),
+    case("rotation-after-resume", needs=["rotation"], stops=[9], keep=2),
+    case("under-the-limit", needs=["rotation"], stops=[], keep=6),
 )
-def test_keeps_the_newest(trainer: Trainer, device: Device, stops: list[int]) -> None:
-    jobs = [probe(device, steps=15, save_every=3, keep=keep) for keep in (2, None)]
+def test_keeps_the_newest(trainer: Trainer, device: Device, stops: list[int], keep: int) -> None:
+    jobs = [probe(device, steps=15, save_every=3, keep=most) for most in (keep, None)]
     runs = (list(trainer.checkpoints(job, in_legs(trainer, job, stops)[1])) for job in jobs)
-    if (kept := next(runs)) == [12, 15]:
+    if (kept := next(runs)) == [3, 6, 9, 12, 15][-keep:]:
         return
     # Which steps are saved is the framework's choice, so a run that keeps all tells.
     written = next(runs)
@@ -96,5 +97,5 @@ def test_keeps_the_newest(trainer: Trainer, device: Device, stops: list[int]) ->
             "steps with a checkpoint in a run of 15 steps that saves every 3 and keeps all: got "
             f"{written}, expected at least 3 of them"
         )
-    if kept != written[-2:]:
-        raise Violation(f"checkpoints when keeping 2: got {kept}, expected {written[-2:]}")
+    if kept != written[-keep:]:
+        raise Violation(f"checkpoints when keeping {keep}: got {kept}, expected {written[-keep:]}")

@@ -25,6 +25,7 @@ from mlconform.contracts.trainer.harness.problems import (
     labelled,
     probe,
     taken,
+    with_equal_batches,
     with_nan,
 )
 from mlconform.contracts.trainer.harness.resuming import in_legs
@@ -138,9 +139,13 @@ def test_unscales_the_gradient(trainer: Trainer, device: Device, changes: Change
     trainer.assert_follows_oracle(job, "with the loss scaled by 1024")
 
 
-@requirement("TRN-53", case("overflow"))
-def test_skips_an_update_that_overflows(trainer: Trainer, device: Device) -> None:
-    job = overflowing_at_first(device)
+@requirement(
+    "TRN-53",
+    case("overflow", accumulate=1),
+    case("overflow-accumulate", needs=["accumulate"], accumulate=2),
+)
+def test_skips_an_update_that_overflows(trainer: Trainer, device: Device, accumulate: int) -> None:
+    job = with_equal_batches(overflowing_at_first(device, accumulate=accumulate), accumulate)
     path, tolerance = trainer.expect(job).weights, oracle.tolerance(job)
 
     got = trainer.train(job).weights

@@ -1,6 +1,7 @@
 """What a resumed run takes over from its checkpoint."""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,17 @@ def test_resumes_in_a_moved_folder(trainer: Trainer, device: Device) -> None:
     moved = folder.rename(trainer.folder() / "checkpoint-7.step=9_ckpt-8")
     when = f"after a finished run was moved to {moved.name}, and run again"
     refuses(lambda: assert_idle(trainer, job, moved, first, when))
+
+
+@requirement("TRN-13", case("copied"))
+def test_does_not_go_by_file_times(trainer: Trainer, device: Device) -> None:
+    job = probe(device, steps=4, save_every=2)
+    first, folder = in_legs(trainer, job)
+    newest_first = sorted(folder.rglob("*"), key=lambda p: (p.lstat().st_mtime_ns, p), reverse=True)
+    for order, path in enumerate(newest_first):
+        os.utime(path, (1e9 + order, 1e9 + order), follow_symlinks=False)
+    when = "after a finished run's files were copied, the newest first, and it was run again"
+    refuses(lambda: assert_idle(trainer, job, folder, first, when))
 
 
 @requirement("TRN-13", case("continued"))

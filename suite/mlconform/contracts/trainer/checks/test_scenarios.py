@@ -1,7 +1,8 @@
 """Combinations of features, in one run and across resumes."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from mlconform.checking import (
     Device,
@@ -29,6 +30,14 @@ def run_and_judge(trainer: Trainer, job: Job, stops: Sequence[int] = ()) -> None
     folder = trainer.folder()
     done = [(leg, trainer.train(leg, folder)) for leg in legs(job, stops)]
     assert_as_modelled(trainer, job, done, folder)
+
+
+@contextmanager
+def unless_wrong_without_a_resume() -> Iterator[None]:
+    try:
+        yield
+    except (Violation, Raised) as error:
+        raise NotApplicable(f"Without a resume it is wrong too: {error}") from None
 
 
 def planned_stops(scenario: Scenario, job: Job, first: int, later: int) -> list[int]:
@@ -66,10 +75,8 @@ def test_features_survive_a_resume(trainer: Trainer, device: Device, for_all: Fo
         try:
             run_and_judge(trainer, job, planned_stops(scenario, job, first, later=first + 4))
         except (Violation, Raised):
-            try:
+            with unless_wrong_without_a_resume():
                 run_and_judge(trainer, job)
-            except (Violation, Raised) as error:
-                raise NotApplicable(f"Without a resume it is wrong too: {error}") from None
             raise
 
     groups = ["adam", "adamw", "schedule warmup", "accumulate", "loops", "evaluate", "best"]
@@ -88,9 +95,11 @@ def check_the_data_resumes(trainer: Trainer, device: Device, for_all: ForAll) ->
         stops = planned_stops(scenario, job, first, later=first + scenario.pick("more", [1, 2]))
         try:
             assert_resumes(trainer, job, stops, f" ({epoch} updates in the first epoch)")
-        except Raised as error:
-            if refuses(lambda: trainer.train(job)):
-                raise NotApplicable(f"Without a resume it fails too. {error}") from None
+        except (Violation, Raised):
+            unwatched = dataclasses.replace(job, evaluate_every=None)
+            with unless_wrong_without_a_resume():
+                got = trainer.train(job).weights
+                trainer.assert_same_run(got=got, expected=unwatched, when="with evaluations")
             raise
 
     groups = ["shuffle iterable", "dropout", "accumulate", "short-window", "short-batch"]

@@ -96,11 +96,19 @@ def test_follows_the_schedule(trainer: Trainer, device: Device, changes: Changes
     trainer.assert_follows_oracle(job, f"at the rates {', '.join(map(str, SCHEDULE[:3]))}, ...")
 
 
-@requirement("TRN-51", case("sgd", changes={}), ACCUMULATE)
+@requirement(
+    "TRN-51",
+    case("sgd", changes={}),
+    case("one-update", changes={"warmup": 1}),
+    case("longer-than-the-run", changes={"warmup": 12}),
+    ACCUMULATE,
+)
 def test_warms_up(trainer: Trainer, device: Device, changes: Changes) -> None:
-    job = probe(device, steps=8, warmup=5, **changes)
+    job = probe(device, **{"steps": 8, "warmup": 5} | changes)
     first = 0 if trainer.conventions.warmup_starts_at_zero else job.rate_at(1)
-    trainer.assert_follows_oracle(job, f"with a warm-up of 5, from {first:g} to {job.rate}")
+    trainer.assert_follows_oracle(
+        job, f"with a warm-up of {job.warmup}, from {first:g} to {job.rate}"
+    )
 
 
 @requirement(
@@ -157,6 +165,13 @@ def test_clips_the_whole_gradient(trainer: Trainer, device: Device, changes: Cha
     require(min(norms) < 0.95 * clip, "some gradients are small enough not to be clipped")
     require_effect(trainer, job, clip=None)
     trainer.assert_follows_oracle(job, f"with the norm clipped at {clip}")
+
+
+@requirement("TRN-06", case("tight", needs=["accumulate"]))
+def test_clips_no_part_of_the_sum(trainer: Trainer, device: Device) -> None:
+    job = probe(device, accumulate=4, steps=6, clip=0.02, rate=5.0)
+    require(min(trainer.expect(job).norms) > 4 * 0.02, "even a part of the sum exceeds the limit")
+    trainer.assert_follows_oracle(job, "of 4 micro-batches each, with the norm clipped at 0.02")
 
 
 @requirement(

@@ -46,7 +46,7 @@ _FEATURES = {
 CONFLICTS = [
     # What `Job` promises.
     *[("iterable", other) for other in ("shuffle", "replicas")],
-    *[("mid-window", other) for other in ("evaluate", "best")],
+    *[("mid-window", other) for other in ("evaluate", "best", "loops")],
     ("tokens", "l2"),
     # Sound trainers differ in whether the penalty is decayed, scaled or scored with the loss.
     *[("l2", other) for other in ("adamw", "short-window", "best")],

@@ -150,8 +150,8 @@ class Trainer(Harness[TrainerAdapter]):
         """Where the contract allows several runs, the one that ends at `got`, or the declared."""
         # Without a length, a trainer may not know where an epoch ends.
         carrying = dataclasses.replace(self.conventions, short_window="carried")
-        # Where the user's code averages the loss, the trainer sees only each micro-batch's mean.
-        weightings = [False] if self.has("masked_loss") or job.accumulate == 1 else [False, True]
+        # A short micro-batch may count as much as a whole one. TRN-40 is about masked targets.
+        weightings = [False, True] if job.accumulate > 1 and job.train.mask.all() else [False]
         runs = [
             oracle.train(job, conventions, by_batch=by_batch)
             for conventions in [self.conventions, carrying][: 1 + job.iterable]
