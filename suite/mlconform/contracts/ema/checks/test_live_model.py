@@ -23,6 +23,7 @@ from mlconform.contracts.ema.harness.model_tensors import (
     frozen,
     layer,
     parameter,
+    tied,
 )
 from mlconform.contracts.ema.protocol import Schedule, Tensor, Wrapper
 
@@ -148,6 +149,22 @@ def test_never_mixes_up_reordered_tensors(ema: Ema, device: Device) -> None:
     subject.advance(blends=2)
     subject.model.restructure([LAST, FIRST, MIDDLE])
     refuses(lambda: subject.follow(blends=2))
+
+
+@requirement("EMA-19", case("untied", needs=["tied"]))
+def test_never_keeps_a_tie_that_the_model_has_undone(ema: Ema, device: Device) -> None:
+    subject = ema.build([FIRST, MIDDLE, tied("last", FIRST)], Schedule(0.9), device)
+    subject.advance(blends=2)
+    subject.model.restructure([FIRST, MIDDLE])
+    subject.model.restructure([FIRST, MIDDLE, LAST])
+    if refuses(lambda: subject.advance(blends=2)):
+        return
+    average = subject.read()
+    if not {"first", "last"} <= average.keys() or (average["first"] == average["last"]).all():
+        raise Violation(
+            f"first and last {subject.when}: the model no longer ties them, but they have one "
+            "average, and update raised no error"
+        )
 
 
 @requirement("EMA-36", case("replaced"))
