@@ -29,7 +29,9 @@ def test_no_tolerance_excuses_a_lost_infinity():
         )
 
 
-@pytest.mark.parametrize(("got", "expected"), [(-0.0, 0.0), (np.nextafter(1, 2), 1.0)])
+@pytest.mark.parametrize(
+    ("got", "expected"), [(-0.0, 0.0), (np.nextafter(1, 2), 1.0), (2**53, 2**53 + 1)]
+)
 def test_identical_means_bit_for_bit(got, expected):
     with pytest.raises(Violation, match="expected exactly"):
         assert_identical(got={"w": np.array(got)}, expected={"w": np.array(expected)}, when="")

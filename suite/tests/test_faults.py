@@ -34,11 +34,14 @@ def test_every_case_has_a_fault(requirement):
     assert caught == cases
 
 
+def only(fault):
+    return "-k=" + " or ".join(f"{fault.requirement}-{case}-cpu" for case in fault.cases)
+
+
 def test_fault_hangs(project, hanging):
     target = f"{hanging.adapter.__module__}:{hanging.adapter.__name__}"
-    chosen = " or ".join(f"{hanging.requirement}-{case}-" for case in hanging.cases)
 
-    run = project.pytest_contracts(target, "--mlconform-timeout=5", f"-k={chosen}")
+    run = project.pytest_contracts(target, "--mlconform-timeout=5", only(hanging))
 
     cases = run.result(hanging.requirement)["cases"]
     assert {case["name"] for case in cases if case["outcome"] == "hung"} == hanging.cases
@@ -48,7 +51,7 @@ def test_fault_is_caught(check, fault):
     # In this process the time limit only sets how long a stall is waited for.
     seconds = 16 if fault.adapter.component == "collector" else 40
     options = ["strict", f"timeout={seconds}", f"requirement={fault.requirement}"]
-    run = check(fault.adapter, *(f"--mlconform-{option}" for option in options))
+    run = check(fault.adapter, *(f"--mlconform-{option}" for option in options), only(fault))
 
     cases = [case for result in run.report["results"] for case in result["cases"]]
     # An exception would only show that the fault is badly written.

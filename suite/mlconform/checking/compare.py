@@ -81,6 +81,8 @@ def assert_identical(*, got: Arrays, expected: Arrays, when: str) -> None:
     """Allow no rounding at all. A zero keeps its sign."""
     for name, seen, due in _pairs(got, expected, when):
         gaps = _gaps(seen, due, 0.0)
+        if {seen.dtype.kind, due.dtype.kind} <= {"i", "u"} and not gaps.any():
+            gaps = np.asarray(seen != due)  # float64 cannot tell large integers apart.
         if due.dtype.kind == "f":
             gaps = np.where(np.isnan(seen) & np.isnan(due), 0.0, gaps)
             if not gaps.any():

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import pickle
+import threading
 import time
 
 from faults.collector import fault
@@ -45,3 +46,14 @@ class SharesALockAroundItsPipes(Toy):
         answer = self.answer(*task)
         with self.lock:
             connection.send_bytes(answer)
+
+
+@fault("COL-15", "exits", hangs=True)
+class NeverAnswersAJobThatExits(Toy):
+    """bonsai-team/matam#92: the worker reports only an `Exception`."""
+
+    def work(self, item, policy, stats):
+        try:
+            return super().work(item, policy, stats)
+        except SystemExit:
+            threading.Event().wait()

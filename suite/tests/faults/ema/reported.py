@@ -59,3 +59,12 @@ class SwapsInTheInitialWeights(ModelEma):
 
     def _copy_to_model(self):
         self._model.load_state_dict(self.average())
+
+
+@fault("EMA-01", "plateau", schedules=["constant"])
+class OverwritesItsDecay(ModelEma):
+    """huggingface/diffusers#1864"""
+
+    def update(self):
+        super().update()
+        self._decay = min(self._decay, 1 - self._decay)

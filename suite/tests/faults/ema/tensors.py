@@ -158,6 +158,8 @@ class UpdatesOnlyTheFirstDtypesGroup(PerTensor):
 
 @fault("EMA-14")
 class AveragesInTheWeightsDtype(ModelEma):
+    """d8ahazard/sd_dreambooth_extension#1417"""
+
     def update(self):
         super().update()
         for name, live in self._model.named_parameters():

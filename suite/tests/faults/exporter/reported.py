@@ -2,7 +2,7 @@
 
 from faults.exporter import fault
 from toys.blob_exporter import BlobExporter
-from toys.blob_runtime import WEIGHTS
+from toys.blob_runtime import WEIGHTS, Artifact
 
 
 @fault("EXP-37", "leftovers")
@@ -14,3 +14,13 @@ class AppendsToTheWeightsFile(BlobExporter):
         if (published := request.folder / name / WEIGHTS).exists():
             # NumPy reads an archive from its end, and so finds the new weights.
             (folder / WEIGHTS).write_bytes(published.read_bytes() + (folder / WEIGHTS).read_bytes())
+
+
+@fault("EXP-24", "boxes")
+@fault("EXP-19", "sweep")
+class TracesTheScaleAsAConstant(Artifact):
+    """pytorch/pytorch#33443"""
+
+    def to_frame(self, boxes, size, frame):
+        example = BlobExporter.example_sizes["height"], BlobExporter.example_sizes["width"]
+        return super().to_frame(boxes, self.input_size(*example), example)

@@ -43,6 +43,8 @@ class ReadsUntilIndexError(Loader):
 
 @fault("PIPE-08", "stop-iteration")
 class UsesTheBuiltinMap(Loader):
+    """Lightning-AI/pytorch-lightning#5055"""
+
     def map(self, rows, stage):
         return map(stage.apply, rows)
 

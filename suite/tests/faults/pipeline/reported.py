@@ -143,3 +143,24 @@ class ForksAGeneratorThatNeverAdvances(Loader):
         copies = [np.random.default_rng(self.recipe.seed) for _ in range(stage.workers)]
         turns = zip(rows, itertools.cycle(copies))
         return (row | {stage.column: np.array(copy.random())} for row, copy in turns)
+
+
+@fault("PIPE-05", "buffer")
+class NeverSeedsItsShuffleBuffer(Loader):
+    """mlfoundations/open_clip#734"""
+
+    def random(self, *purpose):
+        is_for_the_buffer = not purpose and self.recipe.find(Shuffle).buffer
+        return np.random.default_rng() if is_for_the_buffer else super().random(*purpose)
+
+
+@fault("PIPE-02", "batches")
+@fault("PIPE-14", "ragged", "broadcast")
+class BatchesIntoAnArrayOfObjects(Loader):
+    """huggingface/datasets#8664"""
+
+    def stack(self, arrays):
+        batch = np.empty(len(arrays), object)
+        for position, array in enumerate(arrays):
+            batch[position] = array[()]
+        return batch

@@ -39,6 +39,8 @@ class RestartsTheCount(Toy):
 @fault("TRN-16", "rotation", "rotation-after-resume")
 @fault("TRN-24", "newest")
 class SortsAsText(Toy):
+    """instructlab/training#238"""
+
     def files(self, folder):
         return sorted(folder.glob("*.ckpt"))
 
@@ -52,6 +54,8 @@ class RestoresThroughHalfPrecision(Toy):
 
 @fault("TRN-14", "momentum", "adam")
 class ForgetsTheSlots(Toy):
+    """KempnerInstitute/KempnerForge#115"""
+
     def restored(self, job, saved):
         return dataclasses.replace(saved, slots={})
 

@@ -270,6 +270,8 @@ class UnscalesTwice(Toy):
 
 @fault("TRN-53", "clip")
 class ClipsBeforeItUnscales(Toy):
+    """rwth-i6/returnn#1595"""
+
     def clipped(self, job, gradients):
         scale = job.loss_scale or 1
         return scaled(super().clipped(job, scaled(gradients, scale)), 1 / scale)

@@ -78,10 +78,8 @@ def test_maps_the_named_columns(
             got = {name: np.asarray(array[at]) for name, array in item.columns.items()}
             due = row(n, *expected(10 + n, 200 + 7 * n))
             for name, array in due.items():
-                # As Python numbers, since float64 cannot tell large integers apart.
-                seen, wanted = ((str(each.dtype), each.tolist()) for each in (got[name], array))
-                if seen != wanted:
-                    raise Violation(f"{name} of row {n}: got {seen}, expected {wanted}")
+                if (dtype := item.uncopied[name].dtype) != array.dtype:
+                    raise Violation(f"{name} of row {n}: got {dtype}, expected {array.dtype}")
             assert_identical(got=got, expected=due, when=f"of row {n}")
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,25 @@ _MOST_LISTED = 12
 _PLOTTED_AROUND = 100
 
 
+def _unboxed(delivered: Arrays) -> Arrays:
+    """An array of objects is the pipeline's doing. PIPE-02 judges that, and the others go on."""
+    if not isinstance(delivered, Mapping):
+        return delivered
+    columns = dict(delivered)
+    for name, array in columns.items():
+        if isinstance(array, np.ndarray) and array.dtype == object:
+            try:
+                columns[name] = np.array(array.tolist())
+            except ValueError:
+                raise Violation(f"{name}: got rows of unequal shape in one batch") from None
+    return columns
+
+
 class Item:
     """One row or batch."""
 
     def __init__(self, delivered: Arrays) -> None:
-        self.columns = received(delivered, "what read() returned")
+        self.columns = received(_unboxed(delivered), "what read() returned")
         self.uncopied = delivered
 
     def __getitem__(self, column: str) -> list[Any]:
