@@ -57,3 +57,21 @@ class NeverAnswersAJobThatExits(Toy):
             return super().work(item, policy, stats)
         except SystemExit:
             threading.Event().wait()
+
+
+@fault("COL-20", "both-ways", hangs=True)
+class SendsTheNextJobBeforeItReads(Toy):
+    """mdavis-xyz/lambda_multiprocessing#17"""
+
+    def collect(self, policy):
+        self.policy = policy
+        return super().collect(policy)
+
+    def receive(self, worker, tally):
+        if not tally.queue:
+            super().receive(worker, tally)
+            return
+        name, item = tally.queue.popleft()
+        worker.connection.send((item, self.policy, self.stats_for(name)))
+        super().receive(worker, tally)
+        worker.item = name

@@ -58,7 +58,7 @@ class AlsoUpdatesAfterEachEpoch(EmaHook):
 @fault("EMA-28", "accumulate", "skipped-step")
 @fault("EMA-27", "accumulate")
 class TicksOnBatches(OnEveryBatch):
-    pass
+    """SWivid/F5-TTS#631"""
 
 
 @fault("EMA-29")

@@ -68,3 +68,14 @@ class OverwritesItsDecay(ModelEma):
     def update(self):
         super().update()
         self._decay = min(self._decay, 1 - self._decay)
+
+
+@fault("EMA-33", schedules=["constant"])
+@fault("EMA-16", "swap", schedules=["constant"])
+class KeepsTheBiasCorrectionOfASwap(ModelEma):
+    """PaddlePaddle/Paddle#22090"""
+
+    def _copy_to_model(self):
+        super()._copy_to_model()
+        for name, _ in self._model.named_parameters():
+            self._average[name].div_(1 - self._decay ** (self._updates + 1))

@@ -1,8 +1,11 @@
 """Faults that real exporters have shipped, each from a public report."""
 
+import numpy as np
+
 from faults.exporter import fault
+from toys import attention_runtime
 from toys.blob_exporter import BlobExporter
-from toys.blob_runtime import WEIGHTS, Artifact
+from toys.blob_runtime import CAP, WEIGHTS, Artifact
 
 
 @fault("EXP-37", "leftovers")
@@ -24,3 +27,23 @@ class TracesTheScaleAsAConstant(Artifact):
     def to_frame(self, boxes, size, frame):
         example = BlobExporter.example_sizes["height"], BlobExporter.example_sizes["width"]
         return super().to_frame(boxes, self.input_size(*example), example)
+
+
+@fault("EXP-18", "cap")
+class CapsEachClass(Artifact):
+    """Deci-AI/super-gradients#1551"""
+
+    cap = None
+
+    def detect(self, image, size):
+        found = super().detect(image, size)
+        ranks = np.tril(found["classes"][:, None] == found["classes"]).sum(1)
+        return {name: each[ranks <= CAP] for name, each in found.items()}
+
+
+@fault("EXP-35", "magnitudes")
+class DividesIntegersInFloat32(attention_runtime.Artifact):
+    """microsoft/onnxscript#2589"""
+
+    def bucket(self, ids):
+        return super().bucket(ids.astype(np.float32).clip(-(2**62), 2**62).astype(ids.dtype))

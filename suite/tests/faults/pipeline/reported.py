@@ -9,8 +9,8 @@ import threading
 import numpy as np
 
 from faults.pipeline import fault
-from mlconform.contracts.pipeline import Filter, Shard, Shuffle, Stream
-from toys.pipeline import Loader
+from mlconform.contracts.pipeline import Conventions, Filter, Shard, Shuffle, Stream
+from toys.pipeline import Loader, Threaded
 from toys.pipeline_variants import IteratorPerEpoch, OneEpochLoader, StartsTheNextEpoch
 
 
@@ -164,3 +164,31 @@ class BatchesIntoAnArrayOfObjects(Loader):
         for position, array in enumerate(arrays):
             batch[position] = array[()]
         return batch
+
+
+class Padded(Threaded):
+    conventions = Conventions(uneven_shards="padded")
+
+
+@fault("PIPE-32", "uneven", base=Padded)
+class PadsNoEmptyShard(Loader):
+    """bghira/SimpleTuner#2897"""
+
+    def shard(self, rows, stage):
+        rows = list(rows)
+        padded = (rows * stage.count)[: -(-len(rows) // stage.count) * stage.count]
+        return iter(padded[stage.index :: stage.count] if stage.index < len(rows) else [])
+
+
+@fault("PIPE-31", "later-epoch", "next-epochs")
+class ShufflesByTheEpochsSinceTheLoad(Loader):
+    """huggingface/accelerate#4012"""
+
+    loaded_in = 0
+
+    def restore(self, state):
+        super().restore(state)
+        self.loaded_in = self.epoch
+
+    def random(self, *purpose):
+        return np.random.default_rng([self.recipe.seed, self.epoch - self.loaded_in, *purpose])

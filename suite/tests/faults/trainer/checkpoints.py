@@ -101,6 +101,8 @@ class KeepsOneAndSavesOnlyAtTheEnd(Toy):
 
 @fault("TRN-16", "rotation-after-resume")
 class RotatesOnlyItsOwnFiles(Toy):
+    """verl-project/verl#7395"""
+
     def start(self, job, folder):
         self.found = set(self.files(folder))
         return super().start(job, folder)

@@ -1,6 +1,7 @@
 """Faults that real frameworks have shipped."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 
@@ -52,3 +53,29 @@ class SetsTrainModeOncePerEpoch(Toy):
     def update(self, job, state, window):
         state.training |= state.batches % (len(job.train) // job.batch_size) == 0
         return super().update(job, state, window)
+
+
+@fault("TRN-15", "dropout", "scenarios")
+@fault("TRN-44")
+class RestoresTheRandomStateOnlyMidEpoch(Toy):
+    """huggingface/transformers#17032"""
+
+    def restored(self, job, saved):
+        done = itertools.islice(self.windows(job), saved.position)
+        is_mid_epoch = sum(len(batch) for window in done for batch in window) % len(job.train)
+        random = saved.random if is_mid_epoch else self.new_state(job).random
+        return dataclasses.replace(super().restored(job, saved), random=random)
+
+
+@fault("TRN-41", "one-run", "keep-one")
+class ProtectsTheBestInPlaceOfTheNewest(Toy):
+    """huggingface/transformers#11748"""
+
+    def rotate(self, job, folder):
+        files = self.files(folder)
+        if (folder / "best").exists():
+            best = folder / f"{self.read(folder / 'best').step}.ckpt"
+            if best in files:
+                files[files.index(best)], files[-1] = files[-1], best
+        for path in files[: -(job.keep or 0)]:
+            path.unlink()

@@ -252,6 +252,18 @@ def test_carries_megabytes(collectors: Collectors, what: str) -> None:
             )
 
 
+@requirement("COL-20", case("both-ways"))
+def test_sends_a_large_job_while_a_large_result_is_due(collectors: Collectors) -> None:
+    """If each side writes before it reads, and neither message fits the pipe, both wait."""
+    size = job_steps.LARGE // 4
+    opened = collectors.open(4, padding=size, workers=collectors.fewest_workers)
+
+    collected = opened.collect(rest=[job_steps.Bulk(size)], ballast=bytes(size))
+
+    if not collected.is_whole:
+        raise Violation(f"with 2 MB in each item, in the policy and in each result, {collected}")
+
+
 @requirement("COL-20", case("printing"))
 def test_lets_a_job_print(collectors: Collectors) -> None:
     opened = collectors.open(2, workers=collectors.fewest_workers)

@@ -111,11 +111,15 @@ class Collectors(Harness[CollectorAdapter]):
                 "With one worker, jobs run in the calling process, so there is no worker to kill."
             )
 
-    def open(self, items: int | Items, *, trap: Trap | None = None, **settings: Any) -> "Opened":
-        """With `trap`, that is in the job."""
+    def open(
+        self, items: int | Items, *, trap: Trap | None = None, padding: int = 0, **settings: Any
+    ) -> "Opened":
+        """With `trap`, that is in the job. Each item is longer by `padding` bytes."""
         items = numbered(items) if isinstance(items, int) else items
         # Of different sizes, by which a sampler may sort them.
-        modules = {name: item_bytes(name, items[name], at) for at, name in enumerate(items)}
+        modules = {
+            name: item_bytes(name, items[name], at) for at, name in enumerate(items, padding)
+        }
         corpus = Corpus(write_corpus(self.folder(), modules), tuple(items))
         settings = {"workers": 2, "round_size": len(items)} | settings
         config = Config(**settings)
