@@ -70,7 +70,7 @@ class OverwritesItsDecay(ModelEma):
         self._decay = min(self._decay, 1 - self._decay)
 
 
-@fault("EMA-33", schedules=["constant"])
+@fault("EMA-33", "scenarios", schedules=["constant"])
 @fault("EMA-16", "swap", schedules=["constant"])
 class KeepsTheBiasCorrectionOfASwap(ModelEma):
     """PaddlePaddle/Paddle#22090"""

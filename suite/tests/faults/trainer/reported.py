@@ -56,7 +56,7 @@ class SetsTrainModeOncePerEpoch(Toy):
 
 
 @fault("TRN-15", "dropout", "scenarios")
-@fault("TRN-44")
+@fault("TRN-44", "scenarios")
 class RestoresTheRandomStateOnlyMidEpoch(Toy):
     """huggingface/transformers#17032"""
 
