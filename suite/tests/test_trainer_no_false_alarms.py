@@ -42,7 +42,12 @@ def test_the_base_of_the_readers_faults_is_sound(check):
 @pytest.mark.parametrize(
     "conventions",
     [
-        Conventions(reported_loss="window", remainder="dropped", short_window="averaged"),
+        Conventions(
+            reported_loss="window",
+            remainder="dropped",
+            short_window="averaged",
+            adam_counts_skips=True,
+        ),
         Conventions(reported_loss="running", remainder="carried", short_window="scaled"),
         Conventions(bias_penalised=True, short_window="dropped", warmup_starts_at_zero=False),
     ],

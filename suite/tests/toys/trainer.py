@@ -141,7 +141,7 @@ class Arithmetic:
 
     def skip(self, job, state):
         state.scale /= 2
-        state.skipped += 1
+        state.skipped += not self.conventions.adam_counts_skips
 
     def clipped(self, job, gradients):
         norm = np.sqrt(sum(np.square(each).sum() for each in gradients.values()))

@@ -47,6 +47,8 @@ class Conventions:
     output_gate_penalised: bool = True
     warmup_starts_at_zero: bool = True
     """If not, a warm-up is one update ahead: its first rate is `rate / warmup`."""
+    adam_counts_skips: bool = False
+    """Its bias correction counts the updates that loss scaling has skipped."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -78,15 +78,17 @@ class _PerUpdate(keras.optimizers.schedules.LearningRateSchedule):
         return self._schedule(step // self._accumulate)
 
 
-def _optimizer(job: Job) -> Any:
-    rate: Any = job.rate
-    schedules = keras.optimizers.schedules
+def _rate(job: Job) -> Any:
     if job.schedule:
-        boundaries = list(range(len(job.schedule) - 1))
-        rate = schedules.PiecewiseConstantDecay(boundaries, list(job.schedule))
+        return _PerUpdate(lambda update: tf.gather(job.schedule, update), job.accumulate)
     if job.warmup:
-        rate = schedules.CosineDecay(0.0, 1, alpha=1, warmup_target=rate, warmup_steps=job.warmup)
-    rate = _PerUpdate(rate, job.accumulate) if callable(rate) and job.accumulate > 1 else rate
+        options = {"alpha": 1, "warmup_target": job.rate, "warmup_steps": job.warmup}
+        return _PerUpdate(keras.optimizers.schedules.CosineDecay(0.0, 1, **options), job.accumulate)
+    return job.rate
+
+
+def _optimizer(job: Job) -> Any:
+    rate = _rate(job)
     kind = keras.optimizers.Adam if isinstance(job.optimizer, Adam) else keras.optimizers.SGD
     window = job.accumulate if job.accumulate > 1 else None
     options = {"global_clipnorm": job.clip, "gradient_accumulation_steps": window}

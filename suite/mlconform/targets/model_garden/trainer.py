@@ -225,6 +225,7 @@ class ModelGardenTrainer(TrainerAdapter):
         remainder="carried",
         gate_norm="after_sigmoid",
         output_gate_penalised=False,
+        adam_counts_skips=True,
     )
 
     def train(self, job: Job, folder: Path) -> Trained:

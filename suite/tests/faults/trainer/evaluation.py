@@ -176,3 +176,11 @@ class SkipsANanAndLogsZero(Toy):
 
     def update(self, job, state, window):
         return np.nan_to_num(super().update(job, state, window))
+
+
+@fault("TRN-25", "one-video")
+class RanksAllClassesButOne(Toy):
+    def ranking(self, scores, truth):
+        best = np.argsort(np.argsort(-scores)) < min(20, scores.shape[1] - 1)
+        gap = self.precision(scores[best], truth[best], truth.sum())
+        return super().ranking(scores, truth) | {"gap": gap}

@@ -146,13 +146,14 @@ def test_unscales_the_gradient(trainer: Trainer, device: Device, changes: Change
 )
 def test_skips_an_update_that_overflows(trainer: Trainer, device: Device, accumulate: int) -> None:
     job = with_equal_batches(overflowing_at_first(device, accumulate=accumulate), accumulate)
-    path, tolerance = trainer.expect(job).weights, oracle.tolerance(job)
+    runs = (oracle.train(job, trainer.conventions, skipped=skips) for skips in range(job.steps))
+    path, tolerance = [due for run in runs for due in run.weights[1:]], oracle.tolerance(job)
 
     got = trainer.train(job).weights
 
     # How many it skips depends on how fast the scale falls, and on whether a skip is a step.
-    if not any(is_close(got=got, expected=due, tolerance=tolerance) for due in path[1:]):
-        nearest = min(path[1:], key=lambda due: float(np.abs(due["bias"] - got["bias"]).max()))
+    if not any(is_close(got=got, expected=due, tolerance=tolerance) for due in path):
+        nearest = min(path, key=lambda due: float(np.abs(due["bias"] - got["bias"]).max()))
         when = "after 12 steps whose first gradients overflow, compared with the nearest clean run"
         assert_close(got=got, expected=nearest, tolerance=tolerance, when=when)
 

@@ -1,6 +1,7 @@
 """The validation loss and the ranking metrics."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from mlconform.contracts.trainer.harness.metric_comparisons import assert_metric
 from mlconform.contracts.trainer.harness.problems import (
     ever_harder,
     one_hot,
+    one_video,
     probe,
     ranked,
     sparsely_ranked,
@@ -182,14 +184,20 @@ def test_computes_the_metric(trainer: Trainer, device: Device, name: str) -> Non
     assert_metrics(got=metrics, expected=picked(due, [name]), when="of 24 videos and 32 classes")
 
 
-@requirement("TRN-25", case("sparse"))
-def test_computes_the_metrics_of_few_labels(trainer: Trainer, device: Device) -> None:
-    job = dataclasses.replace(sparsely_ranked(device), validation_batch_size=24)
+@requirement("TRN-25", case("sparse", make=sparsely_ranked), case("one-video", make=one_video))
+def test_computes_the_metrics_of_few_labels(
+    trainer: Trainer, device: Device, make: Callable[[Device], Job]
+) -> None:
+    job = dataclasses.replace(make(device), validation_batch_size=24)
     due = ranking(probe_models.logits(job.weights, job.validation.inputs), job.validation.labels)
 
     (metrics,) = trainer.evaluate(job).results
 
-    assert_metrics(got=metrics, expected=due, when="of 24 videos with 1 to 4 of 600 classes")
+    assert_metrics(
+        got=metrics,
+        expected=due,
+        when=f"of {len(job.validation)} video(s) with few of {job.classes} classes",
+    )
 
 
 @requirement(

@@ -28,7 +28,9 @@ _CHOICES = {
     "short_window": get_args(ShortWindow),
     "gate_norm": get_args(GateNorm),
     **dict.fromkeys(("shuffle_crosses_epochs", "warmup_starts_at_zero"), (False, True)),
-    **dict.fromkeys(("bias_penalised", "output_gate_penalised"), (False, True)),
+    **dict.fromkeys(
+        ("bias_penalised", "output_gate_penalised", "adam_counts_skips"), (False, True)
+    ),
 }
 _SETTINGS = ("steps", "rate", "momentum")
 

@@ -170,6 +170,11 @@ def sparsely_ranked(device: Device, count: int = 24, classes: int = 600) -> Job:
     return _scored(device, logits, labels)
 
 
+def one_video(device: Device) -> Job:
+    """Fewer classes than the 20 that are ranked, and the only label is the last of them."""
+    return _scored(device, np.array([[1, -2, 0.5, -1]]), np.array([[0, 1, 0, 0]]))
+
+
 def _scored(device: Device, logits: Array, labels: Array) -> Job:
     rows, classes = labelled(logits, labels), labels.shape[1]
     identity = {"kernel": np.eye(classes, dtype=np.float32), "bias": np.zeros(classes, np.float32)}

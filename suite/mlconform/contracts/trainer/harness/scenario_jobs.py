@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mlconform.checking import Device, Scenario
 from mlconform.contracts.trainer.harness import problems
 from mlconform.contracts.trainer.harness.trainer import Trainer
@@ -70,6 +72,9 @@ def job_of(scenario: Scenario, device: Device, **fixed: Any) -> Job:
     changes: dict[str, Any] = {"steps": 12, "train": problems.examples(24), "seed": 3}
     for name, feature in _FEATURES.items():
         changes |= feature.changes if name in scenario else {}
+    if "schedule" in scenario and "optimizer" in changes:
+        # At rates near 1, Adam would blow float32's rounding up beyond the tolerance.
+        changes["schedule"] = tuple(rate / 8 for rate in problems.SCHEDULE)
     changes["log_every"] = scenario.pick("log_every", [2, 4])
     if "warmup" in scenario:
         changes["warmup"] = scenario.pick("warmup", [5, 4, 7])
@@ -80,6 +85,10 @@ def job_of(scenario: Scenario, device: Device, **fixed: Any) -> Job:
     if "rotation" in scenario:
         changes["keep"] = scenario.pick("keep", [2, 1])
     job = problems.probe(device, **changes | fixed)
+    if "best" in scenario:
+        # Against the first batch's labels the loss rises, so that the best is an early step.
+        rows = problems.taken(job.train, np.arange(8) % 4)
+        job = dataclasses.replace(job, validation=problems.labelled(rows.inputs, 1 - rows.labels))
     if "tokens" in scenario:
         return problems.with_tokens(job, masked="masked" in scenario)
     if "masked" in scenario:
@@ -90,7 +99,7 @@ def job_of(scenario: Scenario, device: Device, **fixed: Any) -> Job:
 def described(job: Job) -> str:
     """Its data, and each setting that is not the default."""
     settings = (
-        f"{field.name}={'(0.1, 0.7, ...)' if field.name == 'schedule' else repr(value)}"
+        f"{field.name}={f'({value[0]}, ...)' if field.name == 'schedule' else repr(value)}"
         for field in dataclasses.fields(job)
         if field.default is not dataclasses.MISSING
         and (value := getattr(job, field.name)) != field.default

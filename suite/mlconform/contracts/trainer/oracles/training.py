@@ -68,10 +68,14 @@ def penalty(job: Job, weights: Arrays, conventions: Conventions) -> float:
     )
 
 
-def train(job: Job, conventions: Conventions, *, by_batch: bool = False) -> Run:
-    """With `by_batch`, the micro-batches of an update count equally, and not their targets."""
+def train(job: Job, conventions: Conventions, *, by_batch: bool = False, skipped: int = 0) -> Run:
+    """With `by_batch`, the micro-batches of an update count equally, and not their targets.
+
+    `skipped` updates came before the run, and left no trace but in Adam's count, if so declared.
+    """
     weights = {name: widened(value) for name, value in job.weights.items()}
     optimizer, run = _Optimizer(job), Run([weights], [], [], [])
+    counted = skipped * conventions.adam_counts_skips
     ahead = bool(job.warmup) and not conventions.warmup_starts_at_zero
     for update, (window, factor) in zip(range(job.steps), windows(job, conventions), strict=False):
         parts = window if by_batch else [np.concatenate(window)]
@@ -87,7 +91,7 @@ def train(job: Job, conventions: Conventions, *, by_batch: bool = False) -> Run:
         weights = dict(weights)
         for name, slope in slopes.items():
             decay = 0.0 if name == "bias" else job.weight_decay
-            move = optimizer.step(name, share * slope, update) + decay * weights[name]
+            move = optimizer.step(name, share * slope, update + counted) + decay * weights[name]
             weights[name] = weights[name] - job.rate_at(update + ahead) * move
         run.weights.append(weights)
     return run

@@ -56,19 +56,21 @@ def test_trn_01_ten_steps_become_twelve():
     assert fit(model(per_execution=4), batches(1).repeat(), steps_per_epoch=10) == -12
 
 
-def test_trn_03_accumulation_moves_the_schedule_with_each_micro_batch():
-    rates = keras.optimizers.schedules.PiecewiseConstantDecay([0, 1, 2], [1.0, 10.0, 100.0, 1000.0])
-
-    weight = fit(model(rates, gradient_accumulation_steps=2), batches(1, 1, 1, 1))
-
-    assert weight == -(10 + 1000)  # two updates, so 1 + 10 is due
-
-
 def test_trn_06_two_replicas_go_twice_the_limit(two_replicas):
     with two_replicas.scope():
         built = model(global_clipnorm=1.0)
 
     assert fit(built, batches(100, 100, size=2)) == pytest.approx(-2)
+
+
+def test_trn_12_the_last_batches_are_not_saved(tmp_path):
+    saver = keras.callbacks.BackupAndRestore(tmp_path, save_freq=3, delete_checkpoint=False)
+    built = model()
+    assert fit(built, batches(*[1] * 7), callbacks=[saver]) == -7
+
+    built.load_weights(tmp_path / "latest.weights.h5")
+
+    assert built.get_weights()[0] == -6
 
 
 def test_trn_15_the_data_starts_again(tmp_path):
@@ -124,14 +126,35 @@ def test_trn_40_a_lone_target_counts_as_much_as_two():
     assert fit(model(gradient_accumulation_steps=2), data.batch(2)) == -6
 
 
-def test_trn_41_a_restart_replaces_the_best_with_a_worse_one(tmp_path):
-    path = tmp_path / "best.weights.h5"
-    # The validation loss is minus the weight, so it rises with each epoch.
-    for epochs in (1, 2):
-        best = keras.callbacks.ModelCheckpoint(path, save_best_only=True, save_weights_only=True)
-        options = {"validation_data": batches(-1), "callbacks": [backup(tmp_path), best]}
-        fit(built := model(), batches(1), epochs=epochs, **options)
-
+def best_weight(folder, validation, **options):
+    path, built = folder / "best.weights.h5", model()
+    best = keras.callbacks.ModelCheckpoint(path, save_best_only=True, save_weights_only=True)
+    more = options.pop("callbacks", [])
+    fit(built, batches(1), validation_data=validation, callbacks=[*more, best], **options)
     built.load_weights(path)
+    return built.get_weights()[0]
 
-    assert built.get_weights()[0] == -2
+
+def test_trn_42_an_epoch_without_validation_replaces_the_best(tmp_path):
+    # The validation loss is minus the weight, so epoch 2 is better than epoch 4.
+    with pytest.warns(UserWarning, match="only with val_loss"):
+        assert best_weight(tmp_path, batches(-1), epochs=4, validation_freq=2) == -3
+
+
+def test_trn_47_a_first_score_of_nan_stays_the_best(tmp_path):
+    def spoil_the_first(epoch, logs):
+        logs["val_loss"] = logs["val_loss"] if epoch else np.nan
+
+    spoiler = keras.callbacks.LambdaCallback(on_epoch_end=spoil_the_first)
+
+    # The validation loss is the weight, so it falls with each epoch.
+    assert best_weight(tmp_path, batches(1), epochs=3, callbacks=[spoiler]) == -1
+
+
+def test_trn_54_two_replicas_draw_the_same_mask(two_replicas):
+    with two_replicas.scope():
+        dropout = keras.layers.Dropout(0.5)
+
+    masks = tf.function(lambda: two_replicas.run(lambda: dropout(tf.ones(64), training=True)))()
+
+    assert np.array_equal(*two_replicas.experimental_local_results(masks))

@@ -10,7 +10,7 @@ os.environ["NO_GCE_CHECK"] = "true"
 
 import tensorflow as tf
 import tf_keras
-from official.core import base_task, config_definitions, train_lib
+from official.core import base_task, config_definitions, train_lib, train_utils
 from official.projects.yt8m.configs import yt8m
 from official.projects.yt8m.modeling.yt8m_model import VideoClassificationModel
 
@@ -82,6 +82,15 @@ def test_trn_15_the_data_starts_again(tmp_path):
     assert train(tmp_path, [1, 10], steps=2) == 1 - 1 - 1
 
 
+def test_trn_19_the_last_save_in_the_background_fails_unseen(tmp_path):
+    (tmp_path / "ckpt-1_temp").write_text("A file, where the save needs a folder.")
+    with pytest.raises(tf.errors.OpError):
+        train(tmp_path, [1])
+
+    assert train(tmp_path, [1], enable_async_checkpointing=True) == 0
+    assert not list(tmp_path.glob("ckpt-1.*"))
+
+
 def test_trn_21_a_short_batch_counts_as_a_whole_one(tmp_path):
     assert validation_loss(tmp_path, [0, 0, 6], batch=3) == 2
     assert validation_loss(tmp_path, [0, 0, 6], batch=2) == 3
@@ -140,3 +149,15 @@ def test_trn_35_padding_changes_the_result_in_training():
 def test_trn_36_the_model_without_batch_norm_cannot_be_built():
     with pytest.raises(tf.errors.InvalidArgumentError, match="Sqrt"):
         video_model({"add_batch_norm": False})
+
+
+def test_trn_47_a_first_score_of_nan_stays_the_best(tmp_path):
+    exporter = train_utils.BestCheckpointExporter(str(tmp_path), "loss", "lower")
+    checkpoint = tf.train.Checkpoint(weight=tf.Variable(0.0))
+
+    exported = [
+        exporter.maybe_export_checkpoint(checkpoint, {"loss": loss}, step)
+        for step, loss in enumerate([np.nan, 2.0, 1.0])
+    ]
+
+    assert exported == [True, False, False]
