@@ -31,7 +31,7 @@ def test_the_whole_step_compiles_with_fixed_shapes_in_bfloat16(video_records):
     assert re.search(r"bf16\[[\d,]+\]\S* dot\(", program)
     assert not re.search(r"f64\[|\[<=", program)
     assert (task.variables["cluster.kernel"].numpy() != before).any()
-    assert training.optimizer.slots["square/cluster.kernel"].numpy().any()
+    assert training.slots["square/cluster.kernel"].numpy().any()
 
 
 def test_compiled_bfloat16_trains_like_float32(video_records, tmp_path):

@@ -84,7 +84,8 @@ def test_features_survive_a_resume(trainer: Trainer, device: Device, for_all: Fo
 
     groups = ["adam", "adamw", "schedule warmup", "accumulate", "loops", "evaluate", "best"]
     groups += ["rotation", "async", "tokens", "mid-epoch"]
-    for_all.scenarios(run, offered(trainer, *groups, "rerun", "twice", "replicas"), CONFLICTS)
+    groups += ["rerun", "twice", *["replicas"] * for_all.thorough]
+    for_all.scenarios(run, offered(trainer, *groups), CONFLICTS)
 
 
 def check_the_data_resumes(trainer: Trainer, device: Device, for_all: ForAll) -> None:
