@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from findings_page import broken, real_targets, reproductions
+from findings_page import broken, known_failures, real_targets, reproductions
 from generate import outdated
 from generated_blocks import filled
 from manual import ROOT, blocks
@@ -71,6 +71,11 @@ def test_each_known_failure_has_a_reproduction(target):
     assert reproductions(target).keys() == {requirement.id for requirement in broken(target)}
 
 
+@pytest.mark.parametrize("target", real_targets(), ids=lambda target: target.name)
+def test_each_finding_has_a_kind(target):
+    assert [entry for entry in known_failures(target) if not entry.kind] == []
+
+
 def test_reproductions_use_nothing_of_ours_but_each_other():
     files = list(ROOT.glob("suite/mlconform/targets/*/reproductions/*.py"))
     ours = re.compile(r"mlconform(?!\.targets\.\w+\.reproductions\.)|from \.\.")
@@ -99,7 +104,7 @@ def test_a_block_is_replaced_and_the_rest_is_kept(tmp_path):
 
     assert text.startswith("Before\n<!-- generated: found -->\n\n| Target |")
     assert text.endswith("|\n\n<!-- /generated -->\nAfter\n")
-    assert re.search(r"`timm`.*findings.md#timm\) \| timm [\d.]+ \| ema \| 2 \| 5 \|", text)
+    assert re.search(r"`timm`.*findings.md#timm\) \| timm [\d.]+ \| ema \| 2 \| 7 \|", text)
     assert "Stale" not in text
     assert filled(page) == text
 
