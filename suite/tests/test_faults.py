@@ -35,7 +35,7 @@ def test_every_case_has_a_fault(requirement):
 
 
 def only(fault):
-    return "-k=" + " or ".join(f"{fault.requirement}-{case}-cpu" for case in fault.cases)
+    return "-k=" + " or ".join(f"{fault.requirement}-{case}-" for case in fault.cases)
 
 
 def test_fault_hangs(project, hanging):

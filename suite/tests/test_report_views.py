@@ -88,7 +88,7 @@ def test_the_scoreboard_in_a_browser(project):
     assert run.status == 0, run.stderr
     page = in_chromium(project.folder / "s.html")
     assert_is_text(page)
-    assert page.tags.count("tr") == 2 + 32
+    assert page.tags.count("tr") == 2 + 40
     assert_is_text(rendered(project.folder / "s.md"))
 
 
@@ -122,7 +122,7 @@ def test_junit_fails_exactly_when_the_run_does(project, known, status, failures)
     root = ElementTree.parse(project.folder / "run.xml").getroot()
     assert run.status == status
     assert [case.get("name").split()[0] for case in root.findall(".//failure/..")] == failures
-    assert (root.get("failures"), root.get("tests")) == (str(len(failures)), str(32 + status))
+    assert (root.get("failures"), root.get("tests")) == (str(len(failures)), str(40 + status))
     assert MARKUP in "".join(root.itertext())
 
 
