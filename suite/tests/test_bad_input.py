@@ -27,7 +27,7 @@ def assert_refused(run, *fragments):
         (["absent_module:Adapter"], ["module 'absent_module'", "install"]),
         (["toys.sound:Minimul"], ["Unknown attribute 'Minimul'", "Did you mean 'Minimal'"]),
         (["toys.sound:rounded"], ["rounded is not an adapter", "Subclass"]),
-        ([TOY, "--requirement=EMA-99"], ["Unknown requirement 'EMA-99'", "EMA-01 to EMA-32"]),
+        ([TOY, "--requirement=EMA-99"], ["Unknown requirement 'EMA-99'", "EMA-01 to EMA-40"]),
         ([TOY, "--component=emma"], ["Unknown component 'emma'", "Did you mean 'ema'"]),
         ([TOY, "--device=cuda"], ["Unknown device 'cuda'", "cpu, gpu, tpu"]),
         ([TOY, "--device=gpu"], ["on the gpu", "does not declare it"]),

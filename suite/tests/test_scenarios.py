@@ -17,7 +17,7 @@ from mlconform.checking import (
 GROUPS = [["a"], ["b"], ["c"], ["d"], ["e"], ["f"], ["g"], ["x1", "x2", "x3"], ["y1", "y2"]]
 
 
-def search(check, *, thorough=False, conflicts=()):
+def search(check, *, thorough=False, conflicts=(), known=()):
     """The features of each scenario that passed, and the finding of each part."""
     passed = []
 
@@ -26,7 +26,7 @@ def search(check, *, thorough=False, conflicts=()):
         passed.append(set(scenario.features))
 
     try:
-        ForAll(thorough, shrink=True).scenarios(recording, GROUPS, conflicts)
+        ForAll(thorough, shrink=True, known_parts=known).scenarios(recording, GROUPS, conflicts)
     except PartsFailed as error:
         return passed, dict(error.finding.parts)
     return passed, {}
@@ -83,6 +83,21 @@ def test_one_fault_hides_no_other():
 
     assert parts.keys() == {"a", "b+x2", "c+g"}
     assert all("a" in on or on in ({"b", "x2"}, {"c", "g"}) for on in never_met(passed, 2))
+
+
+def test_known_failures_spare_the_shrinking_and_change_no_result():
+    failing, runs = failing_on(["a", "c"], ["b", "x2"], ["c", "g"], ["f"]), []
+
+    def search_with(*known):
+        runs.clear()
+        parts = search(lambda scenario: runs.append(scenario) or failing(scenario), known=known)[1]
+        return list(parts), len(runs)
+
+    parts, without = search_with()
+
+    assert search_with(*reversed(parts))[0] == parts
+    assert len(runs) < without / 2
+    assert sorted(search_with("d+e", "f", "absent")[0]) == sorted(parts)
 
 
 def test_a_triple_is_found_in_a_thorough_run():

@@ -21,6 +21,8 @@ class ForAll:
 
     thorough: bool
     shrink: bool
+    known_parts: tuple[str, ...] = ()
+    """Those that are expected to fail. Trying them first spares the shrinking of a scenario."""
 
     def __call__(self, check: Callable[..., None], **strategies: "SearchStrategy[Any]") -> None:
         """Call `check` with keyword arguments drawn from `strategies`."""
@@ -54,4 +56,11 @@ class ForAll:
             conflicts: Sets of features that are never all on.
         """
         strength = 3 if self.thorough else 2
-        try_scenarios(check, features, conflicts, strength=strength, shrink_picks=self.shrink)
+        try_scenarios(
+            check,
+            features,
+            conflicts,
+            strength=strength,
+            shrink_picks=self.shrink,
+            known=self.known_parts,
+        )

@@ -58,9 +58,16 @@ class _Run(NamedTuple):
 
 
 class _Runs:
-    def __init__(self, check: Callable[[Scenario], None], order: Sequence[str]) -> None:
+    def __init__(
+        self, check: Callable[[Scenario], None], order: Sequence[str], known: Iterable[str]
+    ) -> None:
         self._check = check
         self._order = order
+        # In the order in which shrinking reaches them, so that the search takes the same path.
+        self._known = sorted(
+            (frozenset(name.split("+")) for name in known),
+            key=lambda features: [each in features for each in reversed(order)],
+        )
 
     def run(self, features: Features, seed: int, picks: Mapping[str, int]) -> _Run:
         scenario = Scenario([name for name in self._order if name in features], seed, picks)
@@ -76,6 +83,11 @@ class _Runs:
         return _Run(scenario, None)
 
     def with_fewest_features(self, run: _Run) -> _Run:
+        for known in self._known:
+            if not run.is_refused and known <= set(run.scenario.features):
+                tried = self.run(known, run.scenario.seed, run.scenario.picks)
+                if tried.ends_like(run):
+                    return tried
         for name in reversed(run.scenario.features):
             fewer = frozenset(run.scenario.features) - {name}
             tried = self.run(fewer, run.scenario.seed, run.scenario.picks)
@@ -100,9 +112,10 @@ def try_scenarios(
     *,
     strength: int,
     shrink_picks: bool,
+    known: Iterable[str],
 ) -> None:
     groups = [[each] if isinstance(each, str) else list(each) for each in features if each]
-    runs = _Runs(check, [name for group in groups for name in group])
+    runs = _Runs(check, [name for group in groups for name in group], known)
     covering = Covering(groups, conflicts)
     findings: dict[str, Finding] = {}
     for seed, chosen in enumerate(_sets(covering, strength)):

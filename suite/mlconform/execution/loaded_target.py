@@ -75,7 +75,9 @@ class LoadedTarget:
             time_limit=self._settings.timeout,
             # A known failure is not worth shrinking.
             for_all=ForAll(
-                self._settings.thorough, shrink=not (planned.known or planned.known_parts)
+                self._settings.thorough,
+                shrink=not (planned.known or planned.known_parts),
+                known_parts=tuple(planned.known_parts),
             ),
             processes=Launcher.current,
             cache=self._cache,
