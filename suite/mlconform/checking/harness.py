@@ -28,6 +28,10 @@ class Harness(ExitStack, Generic[_Adapter]):
     def has(self, capability: str) -> bool:
         return capability in self.adapter.capabilities
 
+    def given(self, capability: str, *features: str) -> list[str]:
+        """These features of a scenario, or none if the adapter lacks the capability."""
+        return list(features) if self.has(capability) else []
+
     def folder(self) -> Path:
         """A new, empty one."""
         return Path(tempfile.mkdtemp(dir=self._scratch))

@@ -23,7 +23,6 @@ from mlconform.contracts.ema.harness.ema import Ema
 from mlconform.contracts.ema.harness.jobs import describe, job_with, probe_tensors
 from mlconform.contracts.ema.harness.scenario_features import (
     blaming_combinations,
-    given,
     refusal_allowed,
 )
 from mlconform.contracts.ema.oracles.training_loop import Simulated, simulate
@@ -133,9 +132,9 @@ def test_skips_steps_with_any_features(ema: Ema, device: Device, for_all: ForAll
         scenario.step(f"Train for {job.epochs} epochs with {describe(job)}.")
         assert_trains_as_declared(ema, job, "step")
 
-    features = [*given(ema, "delay", "delay"), *given(ema, "interval", "interval"), "first-steps"]
+    features = [*ema.given("delay", "delay"), *ema.given("interval", "interval"), "first-steps"]
     if ema.conventions.clock == "step":
-        features += given(ema, "accumulate", "accumulate")
+        features += ema.given("accumulate", "accumulate")
     for_all.scenarios(blaming_combinations(run, judged_alone=()), features)
 
 
@@ -176,10 +175,10 @@ def test_features_work_together_in_the_loop(ema: Ema, device: Device, for_all: F
             assert_trains_as_declared(ema, job, ema.conventions.clock)
 
     features = [
-        given(ema, "delay", *DELAYS),
-        *given(ema, "interval", "interval"),
-        *given(ema, "accumulate", "accumulate"),
-        *given(ema, "validation", "validation"),
+        ema.given("delay", *DELAYS),
+        *ema.given("interval", "interval"),
+        *ema.given("accumulate", "accumulate"),
+        *ema.given("validation", "validation"),
     ]
     for_all.scenarios(blaming_combinations(run, ["delay", "interval", "accumulate"]), features)
 

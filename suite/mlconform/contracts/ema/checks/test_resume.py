@@ -16,7 +16,7 @@ from mlconform.checking import (
 )
 from mlconform.contracts.ema.harness import jobs
 from mlconform.contracts.ema.harness.ema import Ema
-from mlconform.contracts.ema.harness.scenario_features import given, refusal_allowed
+from mlconform.contracts.ema.harness.scenario_features import refusal_allowed
 from mlconform.contracts.ema.protocol import Job, Schedule, Trained
 
 EARLY_STOP = 2
@@ -110,11 +110,11 @@ def test_resumes_with_any_features(ema: Ema, device: Device, for_all: ForAll) ->
         assert_alike(got, unbroken, job, stops)
 
     features = [
-        given(ema, "delay", "delay", *RESUMES_BY_THE_DELAY),
-        *given(ema, "interval", "interval"),
-        *given(ema, "accumulate", "accumulate"),
-        *given(ema, "skip_nonfinite", "skipped-step"),
-        *given(ema, "validation", "validation"),
+        ema.given("delay", "delay", *RESUMES_BY_THE_DELAY),
+        *ema.given("interval", "interval"),
+        *ema.given("accumulate", "accumulate"),
+        *ema.given("skip_nonfinite", "skipped-step"),
+        *ema.given("validation", "validation"),
         "second-resume",
     ]
     for_all.scenarios(run, features)

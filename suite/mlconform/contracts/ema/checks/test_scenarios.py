@@ -16,7 +16,6 @@ from mlconform.contracts.ema.harness.scenario_features import (
     MODEL_FEATURES,
     blaming_combinations,
     describe,
-    given,
     model_features,
     refusal_allowed,
     subject_of,
@@ -105,12 +104,12 @@ def test_features_work_together(ema: Ema, device: Device, for_all: ForAll) -> No
                     follow(scenario, subject, len(subject.steps(blends=2)) + 2)
 
     features = [
-        *given(ema, "delay", "delay"),
-        *given(ema, "interval", "interval"),
+        *ema.given("delay", "delay"),
+        *ema.given("interval", "interval"),
         *model_features(ema),
-        *given(ema, "jump", "late"),
-        *given(ema, "swap", "early-swap", "swap"),
-        *given(ema, "state", "save"),
+        *ema.given("jump", "late"),
+        *ema.given("swap", "early-swap", "swap"),
+        *ema.given("state", "save"),
     ]
     for_all.scenarios(blaming_combinations(run, ["delay", "interval", *MODEL_FEATURES]), features)
 
@@ -158,7 +157,7 @@ def save_and_load(scenario: Scenario, ema: Ema, unbroken: Subject, saver: Subjec
 
 @requirement("EMA-20", case("scenarios"), seconds=0.5, shares="wrappers")
 def test_continues_with_any_features(ema: Ema, device: Device, for_all: ForAll) -> None:
-    delays = given(ema, "delay", "delay", *SAVES_BY_THE_DELAY)
+    delays = ema.given("delay", "delay", *SAVES_BY_THE_DELAY)
 
     def run(scenario: Scenario) -> None:
         is_delayed = any(feature in scenario for feature in delays)
@@ -179,10 +178,10 @@ def test_continues_with_any_features(ema: Ema, device: Device, for_all: ForAll) 
 
     features = [
         delays,
-        *given(ema, "interval", "interval"),
+        *ema.given("interval", "interval"),
         *model_features(ema),
-        given(ema, "jump", *LATE_SAVES),
-        *given(ema, "swap", "swap"),
+        ema.given("jump", *LATE_SAVES),
+        *ema.given("swap", "swap"),
         ["used-average", "rollback"],
         "second-load",
     ]

@@ -28,11 +28,7 @@ _DECAY = 0.75
 def model_features(ema: Ema) -> list[str | Sequence[str]]:
     dtypes = [dtype for dtype in ("half", "float64") if ema.has(dtype)]
     always = ["buffers", "frozen", "similar-names"]
-    return [*always, *given(ema, "tied", "tied"), dtypes, *given(ema, "wrappers", "wrapper")]
-
-
-def given(ema: Ema, capability: str, *features: str) -> list[str]:
-    return list(features) if ema.has(capability) else []
+    return [*always, *ema.given("tied", "tied"), dtypes, *ema.given("wrappers", "wrapper")]
 
 
 def wrapper_of(scenario: Scenario) -> Wrapper | None:

@@ -23,29 +23,25 @@ _STAGES = {
 }
 
 
-def _given(pipelines: Pipelines, capability: str, *names: str) -> list[str]:
-    return list(names) if pipelines.has(capability) else []
-
-
 def all_features(pipelines: Pipelines, streams: bool) -> Features:
-    maps, workers = _given(pipelines, "map", "map"), _given(pipelines, "parallel", "workers")
+    maps, workers = pipelines.given("map", "map"), pipelines.given("parallel", "workers")
     return [
         ["stream"] if streams else [],
         # Worker processes are slow to start. As an alternative, they are in fewer scenarios.
         *([maps + workers] if pipelines.has("processes") else [maps, workers]),
-        *(_given(pipelines, capability, *names) for capability, names in _STAGES.items()),
-        _given(pipelines, "batch", "batch", "drop-remainder"),
+        *(pipelines.given(capability, *names) for capability, names in _STAGES.items()),
+        pipelines.given("batch", "batch", "drop-remainder"),
         ["exact-size", "tiny"],
     ]
 
 
 def single_stages(pipelines: Pipelines, streams: bool) -> Features:
     """A stage directly on the source may take a fast path, which no fuller scenario reaches."""
-    stages = [name for each, names in _STAGES.items() for name in _given(pipelines, each, *names)]
+    stages = [name for each, names in _STAGES.items() for name in pipelines.given(each, *names)]
     return [
         ["stream"] if streams else [],
-        _given(pipelines, "map", "map") + stages,
-        _given(pipelines, "batch", "batch"),
+        pipelines.given("map", "map") + stages,
+        pipelines.given("batch", "batch"),
     ]
 
 
