@@ -45,7 +45,7 @@ def test_explain(project):
     text = " ".join(project.mlconform("explain", "ema-08").stdout.split())
 
     assert text.startswith(f"EMA-08 MUST {requirement.statement}")
-    assert all(part in text for part in (requirement.why, *requirement.causes, "tied:"))
+    assert all(part in text for part in (requirement.why, *map(str, requirement.causes), "tied:"))
 
 
 def test_list_names_every_target(project):

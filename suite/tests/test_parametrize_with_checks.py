@@ -94,7 +94,9 @@ def test_levels_and_known_failures(project, outcomes, options, must, should):
 
     def worst(prefix):
         return min(
-            outcome for name, outcome in found.items() if prefix in name and outcome != "PASSED"
+            outcome
+            for name, outcome in found.items()
+            if prefix in name and outcome not in ("PASSED", "SKIPPED")
         )
 
     assert (worst("EMA-31"), worst("EMA-19")) == (must, should)

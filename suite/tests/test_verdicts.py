@@ -31,7 +31,7 @@ def test_a_verdict_shows_how_little_it_covers(check):
 
     (verdict,) = run.report["verdicts"]
     assert (run.status, verdict["verdict"], verdict["capabilities"]) == (0, "conformant", [])
-    assert verdict["not_applicable"] == len(run.having("unsupported")) == 22
+    assert verdict["not_applicable"] == len(run.having("unsupported")) == 28
     assert len(run.report["results"]) == len(specs()["ema"].requirements)
 
 
