@@ -1,6 +1,5 @@
 """One element of the average over the updates, beside what it should have been."""
 
-import math
 from collections import deque
 
 import numpy as np
@@ -37,13 +36,6 @@ class Readings:
         return tuple(map(int, np.unravel_index(gaps.argmax(), gaps.shape)))
 
     def trajectory(self, name: str, index: tuple[int, ...]) -> Trajectory:
-        def plain(arrays: Arrays) -> float | None:
-            return value if math.isfinite(value := float(arrays[name][index].real)) else None
-
-        points = [point for point in self._points if name in point[1]]
-        return Trajectory(
-            name=label(name, index, points[0][1][name]),
-            steps=tuple(calls for calls, _, _ in points),
-            got=tuple(plain(got) for _, got, _ in points),
-            expected=tuple(plain(expected) for _, _, expected in points),
-        )
+        kept = [point for point in self._points if name in point[1]]
+        points = ((calls, got[name][index].real, due[name][index].real) for calls, got, due in kept)
+        return Trajectory.of(label(name, index, kept[0][1][name]), points)
