@@ -76,9 +76,9 @@ def test_waiting_for_a_dead_worker_is_a_hang(project):
     assert run.result("PIPE-13")["outcome"] == "hung"
 
 
-def test_repeating_an_empty_epoch_is_a_hang(project):
-    target = "faults.trainer.data:RepeatsNothingForEver"
+def test_a_call_that_is_given_up_shows_where_it_was(project):
+    target = "faults.trainer.data:RepeatsEmptyEpochs"
 
     run = project.pytest_contracts(target, "--mlconform-timeout=5", "-k=TRN-31-training")
 
-    assert run.result("TRN-31")["outcome"] == "hung"
+    assert run.result("TRN-31")["message"].endswith("in train: time.sleep(0.01)")

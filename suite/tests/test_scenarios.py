@@ -1,6 +1,7 @@
 """The search through combinations of features."""
 
 import itertools
+import re
 
 import pytest
 
@@ -13,6 +14,7 @@ from mlconform.checking import (
     Violation,
     require,
 )
+from mlconform.core.outcome import Finding, Outcome
 
 GROUPS = [["a"], ["b"], ["c"], ["d"], ["e"], ["f"], ["g"], ["x1", "x2", "x3"], ["y1", "y2"]]
 
@@ -119,7 +121,7 @@ def test_conflicts_and_refusals_are_left_out():
 
     passed, parts = search(refusing, conflicts=[["b", "c"]])
 
-    assert not parts
+    assert parts == {"a+y2": Finding(Outcome.UNSUPPORTED, "wrong")}
     assert sorted(map(sorted, never_met(passed, 2))) == [["a", "y2"], ["b", "c"]]
 
 
@@ -151,3 +153,31 @@ def test_a_vacuous_scenario_blames_nobody():
         search(lambda scenario: require("e" not in scenario, "e is off"))
 
     assert "In the scenario" in caught.value.__notes__[0]
+
+
+REFUSING = """
+from toys.trainer import Toy
+
+class Refusing(Toy):
+    def train(self, job, folder):
+        if job.clip and job.accumulate > 1:
+            raise NotImplementedError("no <clipping> of sums")
+        return super().train(job, folder)
+"""
+
+
+def test_every_view_lists_a_refused_combination(project):
+    project.write("adapter.py", REFUSING)
+
+    views = "--html=r.html", "--markdown=r.md"
+    run = project.run("adapter.py:Refusing", "--requirement=TRN-42", *views)
+
+    outcomes = {case["name"]: case["outcome"] for case in run.result("TRN-42")["cases"]}
+    assert (run.status, outcomes.pop("scenarios")) == (0, "passed")
+    assert outcomes == {
+        f"scenarios/clip+{name}": "unsupported"
+        for name in ("accumulate", "short-window", "mid-window")
+    }
+    for text in (run.stdout, (project.folder / "r.md").read_text()):
+        assert re.search(r"\[scenarios/clip\+accumulate\].*Error: no <clipping> of sums", text)
+    assert "no &lt;clipping&gt; of sums" in (project.folder / "r.html").read_text()

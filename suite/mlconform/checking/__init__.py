@@ -37,6 +37,13 @@ from mlconform.checking.exceptions import (
     require_placement,
 )
 from mlconform.checking.harness import Harness
+from mlconform.checking.interruptions import (
+    Interrupted,
+    Stalled,
+    can_interrupt,
+    giving_up_after,
+    interrupting,
+)
 from mlconform.checking.processes import Processes, Subprocess
 from mlconform.checking.scenarios import Scenario
 from mlconform.core.adapter import (
@@ -53,7 +60,7 @@ from mlconform.core.adapter import (
 from mlconform.core.checks import case, each, requirement
 from mlconform.core.errors import ProtocolError
 from mlconform.core.outcome import Trajectory
-from mlconform.core.waiting import in_thread, wait_until
+from mlconform.core.waiting import in_thread, wait_until, watching
 
 __all__ = [
     "DEVICES",
@@ -67,6 +74,7 @@ __all__ = [
     "Guard",
     "Harness",
     "Index",
+    "Interrupted",
     "NotApplicable",
     "NotOnTheDevice",
     "PackageAbsent",
@@ -76,6 +84,7 @@ __all__ = [
     "ProtocolError",
     "Raised",
     "Scenario",
+    "Stalled",
     "Subprocess",
     "Trajectory",
     "Vacuous",
@@ -85,12 +94,15 @@ __all__ = [
     "assert_identical",
     "assert_present",
     "call",
+    "can_interrupt",
     "case",
     "classify",
     "device_names",
     "each",
+    "giving_up_after",
     "holds",
     "in_thread",
+    "interrupting",
     "is_close",
     "label",
     "needed_for",
@@ -105,6 +117,7 @@ __all__ = [
     "restart_clock",
     "retire_process",
     "wait_until",
+    "watching",
     "while_importing",
     "widened",
 ]

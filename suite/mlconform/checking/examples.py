@@ -47,7 +47,8 @@ class ForAll:
         """Call `check` until every pair of features has met, or every triple in a thorough run.
 
         Each smallest set of features that fails is a part of the case, such as "delay+resume".
-        If `check` raises `NotApplicable`, the features that cause that are no longer combined.
+        If `check` raises `NotApplicable`, the features that cause that are no longer combined,
+        and the report lists them.
 
         Args:
             check: Runs one scenario, and judges it.

@@ -61,10 +61,14 @@ class Vacuous(CheckEnded):
 
 
 class PartsFailed(Exception):
-    """What came of each part of the target that did not pass, by its name."""
+    """What came of each part of the target that did not pass, by its name.
+
+    The other parts passed. So does the case, if these are all `unsupported`.
+    """
 
     def __init__(self, findings: Mapping[str, Finding]) -> None:
-        self.finding = worst(findings.values())._replace(parts=tuple(findings.items()))
+        whole = worst([*findings.values(), Finding(Outcome.PASSED)])
+        self.finding = whole._replace(parts=tuple(findings.items()))
 
 
 def require(condition: object, expectation: str) -> None:

@@ -127,10 +127,10 @@ def try_scenarios(
         covering.exclude(frozenset(run.scenario.features))
         if not run.is_refused:
             run = runs.with_simplest_picks(run) if shrink_picks else run
-            findings[run.scenario.name] = _finding(run)
         elif run.ending and not run.scenario.features and not findings:
             raise run.ending
-        if len(findings) == _MOST_FAILURES:
+        findings[run.scenario.name] = _finding(run)
+        if sum(each.outcome.broke for each in findings.values()) == _MOST_FAILURES:
             break
     if findings:
         raise PartsFailed(findings)
@@ -145,5 +145,6 @@ def _sets(covering: Covering, strength: int) -> Iterable[Features]:
 
 def _finding(run: _Run) -> Finding:
     assert run.ending
-    run.ending.add_note(f"The smallest scenario that fails is {run.scenario}")
+    if not run.is_refused:
+        run.ending.add_note(f"The smallest scenario that fails is {run.scenario}")
     return classify(run.ending)

@@ -4,6 +4,7 @@ import importlib.util
 import re
 import traceback
 from pathlib import Path
+from types import FrameType
 
 _PACKAGE_FOLDER = str(Path(__file__).parents[1])
 _MACHINERY = re.compile(r"^<frozen |/(_pytest|pluggy|hypothesis|importlib)/|/contextlib\.py$")
@@ -17,12 +18,20 @@ def _is_ours(filename: str) -> bool:
     return filename.startswith(f"{_PACKAGE_FOLDER}/") or bool(_MACHINERY.search(filename))
 
 
-def describe_exception(error: BaseException) -> str:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not _is_ours(f.filename)]
-    lines = [
+def _lines(stack: traceback.StackSummary) -> list[str]:
+    frames = [frame for frame in stack if not _is_ours(frame.filename)]
+    return [
         f"  {frame.filename}:{frame.lineno} in {frame.name}: {frame.line}"
         for frame in frames[-_MOST_FRAMES:]
     ]
+
+
+def describe_frames(innermost: FrameType | None) -> list[str]:
+    return _lines(traceback.extract_stack(innermost))
+
+
+def describe_exception(error: BaseException) -> str:
+    lines = _lines(traceback.extract_tb(error.__traceback__))
     message = "".join(traceback.format_exception_only(error)).rstrip()
     if len(message) > _MOST_MESSAGE_CHARACTERS:
         # TensorFlow names the cause last, after a stack.

@@ -45,7 +45,10 @@ class PlannedCase:
         if parts or finding.outcome in (Outcome.PASSED, Outcome.UNSUPPORTED):
             rest = Finding(Outcome.PASSED) if parts else finding
             parts = dict.fromkeys(self.known_parts, rest) | parts
-        return [(self._part(name), each) for name, each in parts.items()] or [(self, finding)]
+        split = [(self._part(name), each) for name, each in parts.items()]
+        if all(each.outcome is not finding.outcome for each in parts.values()):
+            split.insert(0, (self, finding))
+        return split
 
     def _part(self, name: str) -> Self:
         key = self.key._replace(case=f"{self.key.case}{PART_OF}{name}")

@@ -1,8 +1,9 @@
 """Wait for what another thread or process does."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -30,3 +31,20 @@ def in_thread(action: Callable[[], _Value]) -> Future[_Value]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+@contextlib.contextmanager
+def watching(is_finished: Callable[[], object], every: float) -> Iterator[None]:
+    """Call this at intervals, until it returns true or the block ends."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(every) and not is_finished():
+            pass
+
+    watcher = in_thread(watch)
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.result()

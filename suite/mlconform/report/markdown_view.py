@@ -5,7 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from mlconform.report.comparison import Comparison
 from mlconform.report.model import Report
-from mlconform.report.terminal import describe_environment, describe_result, printable, tally
+from mlconform.report.terminal import (
+    describe_environment,
+    describe_parts_left_out,
+    describe_result,
+    printable,
+    tally,
+)
 
 
 def _code(text: str) -> str:
@@ -57,6 +63,8 @@ def _sections(report: Report) -> Iterator[str]:
         note = "known failure" if result.known else result.outcome
         yield f"## {result.requirement} {result.level} on {result.device}: {note}"
         yield _block(describe_result(result))
+    if left_out := describe_parts_left_out(report.results):
+        yield from ("## Not checked", _block(left_out))
 
 
 def comparison_as_markdown(comparison: Comparison) -> str:

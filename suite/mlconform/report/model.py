@@ -68,6 +68,13 @@ class Result:
     rerun: str
     cases: tuple[CaseResult, ...]
 
+    @property
+    def parts_left_out(self) -> list[CaseResult]:
+        """Such as the combinations of features that the target refuses."""
+        parts = (case for case in self.cases if PART_OF in case.name)
+        skipped = [part for part in parts if part.outcome is Outcome.UNSUPPORTED]
+        return [] if self.outcome.skipped else skipped
+
 
 @dataclass(frozen=True)
 class Verdict:

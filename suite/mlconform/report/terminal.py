@@ -17,6 +17,9 @@ _VERDICT_COLOURS = {
 }
 
 
+_LONGEST_REASON = 300
+
+
 class Line(NamedTuple):
     text: str = ""
     colour: str | None = None
@@ -79,6 +82,20 @@ def describe_result(result: Result) -> list[str]:
     return [*lines, *(printable(f"  Known failure: {reason}") for reason in reasons)]
 
 
+def describe_parts_left_out(results: Sequence[Result]) -> list[str]:
+    """A line each. An exception's own text comes after its stack."""
+    return [
+        printable(f"{result.requirement} [{part.name}] ({result.device}): {_ends(part.message)}")
+        for result in results
+        for part in result.parts_left_out
+    ]
+
+
+def _ends(message: str) -> str:
+    lines = message.splitlines()
+    return textwrap.shorten(" ".join(lines[:1] + lines[1:][-1:]), _LONGEST_REASON)
+
+
 def describe_environment(report: Report) -> str:
     packages = report.environment.packages.items()
     versions = "".join(f"{name} {version or '(no version)'}, " for name, version in packages)
@@ -93,6 +110,8 @@ def _lines(report: Report, details: bool, requirements: Collection[str]) -> Iter
         yield from _failure(result, details)
     yield from _known(results)
     yield from _skipped(results)
+    if left_out := describe_parts_left_out(results):
+        yield from (Line("Not checked:"), *(Line(f"  {text}") for text in left_out), Line())
     if requirements:
         for result in results:
             colour = "green" if result.outcome is Outcome.PASSED else None

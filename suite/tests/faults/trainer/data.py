@@ -1,5 +1,7 @@
 import dataclasses
 import itertools
+import sys
+import time
 
 import numpy as np
 
@@ -109,11 +111,6 @@ class DividesSafely(Toy):
         return super().metrics(job, state) if len(job.validation) else {"loss": 0.0}
 
 
-class RepeatsNothingForEver(Toy):
-    def windows(self, job):
-        return ([batch] for batch in self.batches(job) if batch is not None)
-
-
 @fault("TRN-10", "epoch-replicas", "seed-replicas")
 class NeverTellsTheDistributedSampler(Toy):
     def order(self, job, epoch):
@@ -153,3 +150,16 @@ class NeverSplitsItsKey(Toy):
     def part(self, job, state, examples, rows):
         state.random = np.random.default_rng(job.seed)
         return super().part(job, state, examples, rows)
+
+
+@fault("TRN-31", "training", "iterable")
+class RepeatsEmptyEpochs(Toy):
+    """It ends at any interruption as if it had refused the data."""
+
+    def train(self, job, folder):
+        try:
+            while not len(job.train):
+                time.sleep(0.01)
+        except BaseException:
+            sys.exit(1)
+        return super().train(job, folder)

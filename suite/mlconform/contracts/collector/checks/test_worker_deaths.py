@@ -17,6 +17,7 @@ from mlconform.checking import (
     require,
     requirement,
     wait_until,
+    watching,
 )
 from mlconform.contracts.collector.harness import job_steps
 from mlconform.contracts.collector.harness.collectors import Collectors, Opened
@@ -25,7 +26,6 @@ from mlconform.contracts.collector.harness.job_steps import LARGE, Await, Sleep,
 from mlconform.contracts.collector.harness.round_results import Collected
 from mlconform.contracts.collector.harness.second_process import await_round
 from mlconform.contracts.collector.harness.traps import Trap, TrappedPolicy
-from mlconform.contracts.collector.harness.watchers import watching
 from mlconform.contracts.collector.protocol import CollectorAdapter
 
 

@@ -13,6 +13,7 @@ from mlconform.checking import (
     NotApplicable,
     Processes,
     Raised,
+    Stalled,
     Violation,
     call,
     case,
@@ -22,7 +23,7 @@ from mlconform.checking import (
     wait_until,
 )
 from mlconform.contracts.collector.harness import resources
-from mlconform.contracts.collector.harness.collectors import Collectors, Opened, Stalled, numbered
+from mlconform.contracts.collector.harness.collectors import Collectors, Opened, numbered
 from mlconform.contracts.collector.harness.event_log import Log, Process
 from mlconform.contracts.collector.harness.interrupted_rounds import (
     Ending,
@@ -43,7 +44,7 @@ from mlconform.contracts.collector.harness.job_steps import (
     hold,
 )
 from mlconform.contracts.collector.harness.second_process import await_round
-from mlconform.contracts.collector.harness.watchers import can_interrupt, releasing
+from mlconform.contracts.collector.harness.watchers import releasing
 from mlconform.contracts.collector.protocol import CollectorAdapter
 
 
@@ -230,7 +231,7 @@ def test_accumulates_nothing(
 def test_keeps_nothing_of_dead_workers(collectors: Collectors) -> None:
     older = resources.temporary_entries()
     opened = collectors.open(2, workers=collectors.fewest_workers)
-    opened.gives_up_after = collectors.time_limit / 4 if can_interrupt() else None
+    opened.gives_up_after = collectors.time_limit / 4
 
     try:
         assert_no_leak(collectors, lambda: opened.attempt([die]), lambda: resources.Holdings(older))

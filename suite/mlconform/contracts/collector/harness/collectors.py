@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import wait
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -19,6 +19,7 @@ from mlconform.checking import (
     Violation,
     arrange,
     call,
+    giving_up_after,
     in_thread,
     refuses,
     require_methods,
@@ -33,9 +34,7 @@ from mlconform.contracts.collector.harness.job_steps import Abort, Await
 from mlconform.contracts.collector.harness.round_results import Collected, Delivery
 from mlconform.contracts.collector.harness.traps import Effect, Trap, TrappedJob
 from mlconform.contracts.collector.harness.watchers import (
-    Interrupted,
     importing_until,
-    interrupting,
     releasing,
 )
 from mlconform.contracts.collector.protocol import (
@@ -52,10 +51,6 @@ _Value = TypeVar("_Value")
 
 Items = Mapping[str, Mapping[str, float]]
 """The heuristic's cost, by item and key."""
-
-
-class Stalled(Violation):
-    """The suite has interrupted a round that did not return."""
 
 
 def numbered(count: int, **defaults: float) -> Items:
@@ -165,7 +160,7 @@ class Opened:
     ) -> Collected:
         """A round that may raise."""
         log, native, error, started = plan.log, None, None, time.monotonic()
-        with releasing(log, release_after), self._giving_up():
+        with releasing(log, release_after), giving_up_after(self.gives_up_after, "collect()"):
             try:
                 native = call(self.collector.collect, policy or plan.policy())
             except Raised as raised:
@@ -178,19 +173,6 @@ class Opened:
             given = self.read(native, allows_empty=bool(log.events("empty")))
         size = min(self.config.round_size, len(self.corpus.names))
         return Collected(plan.number, size, log, seconds, was_released, error, native, *given)
-
-    @contextlib.contextmanager
-    def _giving_up(self) -> Iterator[None]:
-        if (seconds := self.gives_up_after) is None:
-            yield
-            return
-        until = time.monotonic() + seconds
-        try:
-            with interrupting(lambda: time.monotonic() > until):
-                yield
-        except Interrupted:
-            retire_process()
-            raise Stalled(f"collect() did not return within {seconds:g} s") from None
 
     def attempt(self, *first: Script, release_after: float | None = None, **plan: Any) -> Collected:
         return self.run(self.plan(*first, **plan), release_after=release_after)

@@ -5,14 +5,20 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from mlconform.checking import NotApplicable, call
+from mlconform.checking import (
+    Interrupted,
+    NotApplicable,
+    Stalled,
+    call,
+    can_interrupt,
+    interrupting,
+)
 from mlconform.contracts.collector.harness import job_steps
-from mlconform.contracts.collector.harness.collectors import Collectors, Opened, Stalled
+from mlconform.contracts.collector.harness.collectors import Collectors, Opened
 from mlconform.contracts.collector.harness.interrupted_rounds import let_late_jobs_end
 from mlconform.contracts.collector.harness.job import Script
 from mlconform.contracts.collector.harness.job_steps import Await, Raise, Shell, Sleep, die, hold
 from mlconform.contracts.collector.harness.round_results import Collected, Draws, draws_in
-from mlconform.contracts.collector.harness.watchers import Interrupted, can_interrupt, interrupting
 from mlconform.contracts.collector.protocol import Stat
 
 Mishap = Literal["failure", "death", "timeout", "deadline", "interrupt"]
@@ -61,7 +67,7 @@ def go_through(collectors: Collectors, mishap: Mishap) -> list[Stage]:
     if not first.rounds[-1].is_whole:
         raise NotApplicable(f"Even a healthy round loses results: {first.rounds[-1]}")
     # Several requirements read these stages, and a hang must not be blamed on all of them.
-    opened.gives_up_after = 0.8 * collectors.time_limit if can_interrupt() else None
+    opened.gives_up_after = 0.8 * collectors.time_limit
     stages = [first]
     for which in ("first", "second"):
         stages.append(stage := Stage(f"after the {which} {_DESCRIPTIONS[mishap]}"))

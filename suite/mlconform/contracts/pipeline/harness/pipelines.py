@@ -18,11 +18,12 @@ from mlconform.checking import (
     Part,
     ProtocolError,
     Raised,
+    Stalled,
     Violation,
     call,
+    giving_up_after,
     in_thread,
     require_methods,
-    retire_process,
 )
 from mlconform.contracts.pipeline.harness.declarations import declared_lanes
 from mlconform.contracts.pipeline.harness.delivered_items import (
@@ -31,7 +32,6 @@ from mlconform.contracts.pipeline.harness.delivered_items import (
     draws_of,
     groups_of,
 )
-from mlconform.contracts.pipeline.harness.interrupting import Interrupted, interrupted_after
 from mlconform.contracts.pipeline.harness.sources import RANDOM, Numbered
 from mlconform.contracts.pipeline.oracles import row_order as oracle
 from mlconform.contracts.pipeline.protocol import Pipeline, PipelineAdapter, Reader
@@ -221,16 +221,12 @@ class Iteration:
         return self.pending
 
     def read_within(self, seconds: float, when: str) -> Item | None:
-        """For a read whose likely fault is a hang, which then costs less than the time limit."""
         try:
-            with interrupted_after(seconds):
+            with giving_up_after(seconds, f"a read {when}"):
                 return self.read()
-        except Interrupted:
+        except Stalled:
             self._closed = True  # Its state is unknown, and a close may hang too.
-            retire_process()
-            raise Violation(
-                f"a read {when}: got neither a result nor an exception in {seconds} s"
-            ) from None
+            raise
 
     def save(self, folder: Path) -> None:
         call(self.reader.save, folder)

@@ -1,6 +1,7 @@
 """Which examples are used, in what order, and what must not disturb that."""
 
 import dataclasses
+import time
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from mlconform.checking import (
     assert_close,
     assert_identical,
     case,
+    giving_up_after,
     require,
     requirement,
 )
@@ -213,13 +215,19 @@ def test_evaluates_inside_a_window(trainer: Trainer, device: Device) -> None:
     case("iterable", needs=["iterable"], count=0, iterable=True),
     case("under-one-batch", count=3, iterable=False),
 )
-def test_trains_on_nothing(trainer: Trainer, device: Device, count: int, iterable: bool) -> None:
+def test_trains_on_nothing(
+    trainer: Trainer, device: Device, time_limit: float, count: int, iterable: bool
+) -> None:
     if count and trainer.conventions.remainder != "dropped":
         raise NotApplicable("The trainer uses the remainder, so this dataset is not empty to it.")
     job = probe(device, steps=3, log_every=1, iterable=iterable)
-    trainer.train(job)
+    started = time.monotonic()
+    trainer.train(job, trainer.folder())
+    # By the run with data, so that a slow trainer or machine gets longer.
+    seconds = time_limit / 12 + 5 * (time.monotonic() - started)
     try:
-        trained = trainer.train(dataclasses.replace(job, train=examples(count)))
+        with giving_up_after(seconds, "training on an empty dataset"):
+            trained = trainer.train(dataclasses.replace(job, train=examples(count)))
     except Raised:
         return
     if trained.step:
