@@ -14,7 +14,6 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
 
 import mlconform_reference.pipeline as ds
@@ -75,18 +74,9 @@ def train(folder, epochs, *, data=loader, ddp=True, zero=False, saves=True, resu
 def refusal(action):
     try:
         action()
-    except (ValueError, ema.CheckpointError) as error:
+    except (ValueError, ema.CheckpointError, ema.ModelChangedError) as error:
         return str(error)
     return "It was not refused."
-
-
-def sharded_models():
-    mesh = init_device_mesh("cpu", (2,))
-    yield "fsdp2", fully_shard(network(), mesh=mesh)
-    (gathered := fully_shard(network(), mesh=mesh))(torch.ones(2, 1))
-    yield "fsdp2 after a forward pass", gathered
-    yield "fsdp1", FullyShardedDataParallel(network(), device_id=torch.device("cpu"))
-    yield "tensor parallel", parallelize_module(network(), mesh, {"0": ColwiseParallel()})
 
 
 def refusals_of_sharding(model):
@@ -113,11 +103,79 @@ def scenarios(folder, rank):
     train(folder / f"own {rank}", 1, ddp=False)
     yield "own folder", ema.latest_checkpoint(folder / f"own {rank}").name
 
-    for name, model in sharded_models():
-        yield name, refusals_of_sharding(model)
-    average = ema.ModelEma(model := network())
-    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
-    yield "sharded later", [refusal(average.update), refusal(average.swapped().__enter__)]
+    yield from saves_by_one_rank(folder, rank)
+    yield from uneven_data(rank)
+    yield from sharding(folder)
+
+
+class SavesOnRank0(ema.Hook):
+    def __init__(self, path, priority):
+        self.path, self.priority = path, priority
+
+    def after_epoch(self, runner):
+        if runner.rank == 0:
+            runner.save(self.path)
+
+
+def plain_runner(model, *hooks, optimizer=None):
+    def loss(model, batch):
+        return model(torch.as_tensor(batch, dtype=torch.float32).reshape(-1, 1)).square().mean()
+
+    optimizer = optimizer or torch.optim.Adam(model.parameters(), 0.01)
+    return ema.Runner(model, optimizer, loss, [ema.OptimizerHook(), *hooks])
+
+
+def ddp():
+    return nn.parallel.DistributedDataParallel(network())
+
+
+def saves_by_one_rank(folder, rank):
+    runner = plain_runner(ddp(), SavesOnRank0(folder / "late.pt", ema.Priority.CHECKPOINT))
+    runner.fit(loader(rank), 1)
+    if rank == 0:
+        runner.save(folder / "after.pt")
+    early = plain_runner(ddp(), SavesOnRank0(folder / "early.pt", ema.Priority.NORMAL))
+    yield "early save", refusal(lambda: early.fit(loader(rank), 1))
+
+
+def uneven_data(rank):
+    batches = [[1, 2]] * (2 + rank)
+    yield "uneven", refusal(lambda: plain_runner(ddp()).fit(batches, 1))
+    (runner := plain_runner(ddp())).fit(batches, 2, drop_uneven=True)
+    yield "uneven, dropped", runner.step
+
+
+def whole(tensors):
+    return {
+        n: (t.full_tensor() if hasattr(t, "full_tensor") else t).tolist()
+        for n, t in tensors.items()
+    }
+
+
+def sharding(folder):
+    mesh = init_device_mesh("cpu", (2,))
+    model, average = fully_shard(network(), mesh=mesh), ema.EmaHook(0.9)
+    plain_runner(model, average, ema.CheckpointHook(folder / "fsdp", keep=2)).fit(loader(0), 3)
+    yield "fsdp2", {"live": whole(model.state_dict()), "ema": whole(average.ema.average())}
+
+    model = fully_shard(network(), mesh=mesh)
+    (loaded := ema.ModelEma(model)).load_state_dict(average.ema.state_dict())
+    model(torch.ones(2, 1))  # This leaves the gathered weights in the model.
+    loaded.write_back()
+    yield "fsdp2, written back", whole(model.state_dict())
+
+    model = fully_shard(network(), mesh=mesh)
+    backwards = torch.optim.Adam(list(model.parameters())[::-1])
+    runner = plain_runner(model, ema.EmaHook(), optimizer=backwards)
+    yield "other order", refusal(lambda: runner.fit([[1, 2]], 4, resume=folder / "fsdp/epoch_3"))
+
+    fsdp1 = FullyShardedDataParallel(network(), device_id=torch.device("cpu"))
+    yield "fsdp1", refusals_of_sharding(fsdp1)
+    normed = fully_shard(nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)), mesh=mesh)
+    yield "spectral norm", refusal(lambda: ema.ModelEma(normed))
+    earlier = ema.ModelEma(model := network())
+    fully_shard(model, mesh=mesh)
+    yield "sharded later", refusal(earlier.update)
 
 
 def join(folder, rank, count):

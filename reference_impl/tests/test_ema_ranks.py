@@ -2,12 +2,19 @@
 
 import json
 import os
+import pickle
+import shutil
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
 import torch
+
+from mlconform_reference import ema
+from mlconform_reference.exporter.config import Model
+from mlconform_reference.exporter.from_config import build_model
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +67,83 @@ def test_a_process_without_ddp_is_a_run_of_its_own(seen):
     assert seen("own folder") == ["epoch_1.pt"] * 2
 
 
+def test_rank_0_alone_may_save_at_the_end_of_an_epoch_or_of_the_run(folder):
+    late, after = (torch.load(folder / name) for name in ("late.pt", "after.pt"))
+
+    assert (late["step"], after["step"], len(late["ranks"]), len(after["ranks"])) == (2, 2, 1, 1)
+
+
 @pytest.mark.parametrize(
-    "scenario",
-    ["fsdp2", "fsdp2 after a forward pass", "fsdp1", "tensor parallel", "sharded later"],
+    ("scenario", "message"),
+    [
+        ("early save", "Rank 0 saves alone"),
+        ("uneven", "rank 0 has no batch left while rank 1 has"),
+        ("other order", "had 0.weight where this one has 3.bias"),
+        ("spectral norm", "needs the whole weight"),
+        ("sharded later", "has changed since its average was made"),
+    ],
 )
-def test_a_sharded_model_is_refused_before_its_first_step(seen, scenario):
-    assert [["is sharded" in text for text in rank] for rank in seen(scenario)] == [[True] * 2] * 2
+def test_what_would_go_wrong_is_refused_on_every_rank(seen, scenario, message):
+    assert [message in refusal for refusal in seen(scenario)] == [True, True], seen(scenario)
+
+
+def test_surplus_batches_may_be_left_out(seen):
+    assert seen("uneven, dropped") == [4, 4]
+
+
+def test_fsdp1_is_refused_before_its_first_step(seen):
+    assert [["is sharded" in text for text in rank] for rank in seen("fsdp1")] == [[True] * 2] * 2
+
+
+@pytest.mark.parametrize(("name", "part"), [("ema", "ema"), (None, "live")])
+def test_one_process_reads_whole_weights_from_shards(folder, seen, name, part):
+    weights = ema.load_weights(ema.latest_checkpoint(folder / "fsdp"), name)
+
+    assert {key: each.tolist() for key, each in weights.items()} == seen("fsdp2")[0][part]
+    assert sorted(path.name for path in (folder / "fsdp").glob("epoch_*")) == ["epoch_2", "epoch_3"]
+
+
+def test_a_sharded_average_loads_and_is_written_back_after_a_forward_pass(seen):
+    assert seen("fsdp2, written back") == [each["ema"] for each in seen("fsdp2")]
+
+
+@pytest.mark.parametrize("part", ["live", "ema"])
+def test_the_exporter_builds_its_model_from_shards(folder, seen, part):
+    config = Model(BUILDER="ema_ranks:network", CHECKPOINT=f"{folder}/fsdp/epoch_3", WEIGHTS=part)
+
+    state = build_model(config).state_dict()
+
+    assert {key: each.tolist() for key, each in state.items()} == seen("fsdp2")[0][part]
+
+
+@pytest.fixture
+def sharded(folder, tmp_path):
+    return Path(shutil.copytree(folder / "fsdp/epoch_3", tmp_path / "copy"))
+
+
+@pytest.mark.parametrize("name", ["__1_0.distcp", ".metadata"])
+@pytest.mark.parametrize("is_gone", [False, True])
+def test_a_damaged_or_missing_shard_is_named(sharded, name, is_gone):
+    (path,) = sharded.glob(f"shards-*/{name}")
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.unlink() if is_gone else path.write_bytes(content)
+
+    with pytest.raises(ema.CheckpointError, match=name):
+        ema.load_weights(sharded)
+
+
+def test_the_shards_metadata_runs_no_code(sharded):
+    class Touches:
+        def __reduce__(self):
+            return os.mkdir, (str(sharded / "touched"),)
+
+    (path,) = sharded.glob("shards-*/.metadata")
+    path.write_bytes(pickle.dumps(Touches()))
+    content = torch.load(sharded / "runner.pt")
+    content["shards"]["checksums"][".metadata"] = zlib.crc32(path.read_bytes())
+    torch.save(content, sharded / "runner.pt")
+
+    with pytest.raises(ema.CheckpointError, match="mkdir, which is not loaded"):
+        ema.load_weights(sharded)
+    assert not (sharded / "touched").exists()

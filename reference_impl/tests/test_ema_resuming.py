@@ -1,8 +1,10 @@
 """A resumed run equals the unbroken one, wherever its random numbers and its batches come from."""
 
 import collections
+import contextlib
 import random
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,7 @@ STORED = Path(__file__).parent / "stored/format-1/ema"
 NOISE = np.random.default_rng()
 
 
-def fit(make, folder, epochs, seed=0, **options):
+def fit(make, folder, epochs, seed=0, hooks=(), **options):
     """Every value that the loss saw. `make` gives the batches, or those and an augmentation."""
     torch.manual_seed(seed)
     ds.config.set_seed(seed)  # Python's and NumPy's too.
@@ -32,9 +34,10 @@ def fit(make, folder, epochs, seed=0, **options):
         seen.append([*values, float(noise()), torch.rand(()).item()])
         return model(torch.ones(1)).sum()
 
-    hooks = [ema.OptimizerHook(), ema.CheckpointHook(folder)]
+    hooks = [ema.OptimizerHook(), ema.CheckpointHook(folder), *hooks]
     runner = ema.Runner(model, torch.optim.SGD(model.parameters(), 0.1), loss, hooks)
-    runner.fit(batches, epochs, resume=ema.latest_checkpoint(folder), **options)
+    with contextlib.suppress(SystemExit):
+        runner.fit(batches, epochs, resume=ema.latest_checkpoint(folder), **options)
     return seen
 
 
@@ -155,6 +158,48 @@ def test_two_resumes_give_the_batches_and_numbers_of_the_unbroken_run(tmp_path, 
 
     assert [batch for part in parts for batch in part] == unbroken
     assert parts[0] != parts[1]
+
+
+class IsTerminated(ema.Hook):
+    def __init__(self, *steps):
+        self.steps = steps
+
+    def after_step(self, runner):
+        if runner.step in self.steps:
+            signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_resumes_within_epochs_give_those_of_the_unbroken_run(tmp_path, source):
+    unbroken = fit(SOURCES[source], tmp_path / "a", 4)
+
+    hooks = [IsTerminated(1, 3, 4)]
+    parts = [fit(SOURCES[source], tmp_path / "b", 4, seed, hooks) for seed in (0, 7, 8, 9)]
+
+    assert [batch for part in parts for batch in part] == unbroken
+    assert list(map(len, parts[:3])) == [1, 2, 1]
+
+
+def test_an_epoch_is_set_up_again_but_keeps_its_hooks_state(tmp_path):
+    class Counts(ema.Hook):
+        begun, batches = 0, None
+
+        def before_epoch(self, runner):
+            self.begun, self.batches = self.begun + 1, 0
+
+        def after_batch(self, runner):
+            self.batches += 1
+
+        def state_dict(self):
+            return {"batches": self.batches}
+
+        def load_state_dict(self, state):
+            self.batches = state["batches"]
+
+    for hook in (Counts(), Counts()):
+        fit(lambda: [1, 2, 3], tmp_path, 1, hooks=[hook, IsTerminated(2)])
+
+    assert (hook.begun, hook.batches) == (1, 3)
 
 
 @pytest.mark.parametrize(

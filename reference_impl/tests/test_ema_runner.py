@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from mlconform.checking import slow_threads
 from mlconform_fixtures.datasets import LinearRegression
 from mlconform_reference.ema import (
     CheckpointError,
@@ -380,3 +381,70 @@ def test_a_checkpoint_written_during_validation_has_the_live_weights(tmp_path):
     assert torch.equal(load_weights(tmp_path / "best.pt", ema=None)["weight"], model.weight)
     assert torch.equal(load_weights(tmp_path / "best.pt")["weight"], runner.metrics)
     assert not torch.equal(runner.metrics, model.weight)
+
+
+def test_saves_within_epochs_count_towards_those_that_are_kept(tmp_path):
+    counting(CheckpointHook(tmp_path, keep=4, every=2)).fit([1.0] * 3, 3)
+
+    names = {"epoch_1_step_4.pt", "epoch_2.pt", "epoch_2_step_8.pt", "epoch_3.pt"}
+    assert (files(tmp_path), latest_checkpoint(tmp_path).name) == (names, "epoch_3.pt")
+
+
+def test_each_save_in_the_background_has_its_own_step(tmp_path):
+    hook = CheckpointHook(tmp_path, keep=None, every=1, in_background=True)
+
+    with slow_threads():
+        counting(hook).fit([1.0] * 3, 1)
+
+    names = "epoch_0_step_1.pt", "epoch_0_step_2.pt", "epoch_1.pt"
+    assert [load_weights(tmp_path / name, None)["0"].item() for name in names] == [1, 2, 3]
+
+
+def test_a_save_that_fails_in_the_background_fails_the_run(tmp_path):
+    class Unloadable(Hook):
+        def state_dict(self):
+            return {"path": tmp_path}
+
+    with pytest.raises(CheckpointError, match="weights_only"):
+        counting(CheckpointHook(tmp_path, in_background=True), Unloadable()).fit([1.0], 1)
+
+
+def test_a_summed_loss_gives_each_target_the_same_weight():
+    runner = counting(accumulate=3)
+    summed = Runner(
+        runner.model,
+        runner.optimizer,
+        lambda model, batch: (-sum(batch) * model[0].sum(), len(batch)),
+        runner.hooks,
+    )
+
+    summed.fit([[1.0, 2.0, 3.0], [], [10.0]], 1)
+
+    assert summed.model[0].item() == pytest.approx(4)
+    assert summed.validate(lambda _: summed.mean_loss([[1.0], [2.0, 6.0]])) == pytest.approx(-12)
+
+
+TERMINATED = """
+import os, signal, sys, time, torch
+from mlconform_reference import ema
+
+class Preempts(ema.Hook):
+    def after_batch(self, runner):
+        if runner.step == 2:
+            os.killpg(0, signal.SIGTERM)
+            time.sleep(0.3)  # For the loader's worker to die of it.
+
+model = torch.nn.Linear(1, 1)
+hooks = [ema.OptimizerHook(), Preempts(), ema.CheckpointHook(sys.argv[1])]
+runner = ema.Runner(model, torch.optim.SGD(model.parameters()), lambda m, b: m(b).sum(), hooks)
+runner.fit(torch.utils.data.DataLoader(torch.ones(9, 1), num_workers=1), 1)
+"""
+
+
+def test_sigterm_to_the_whole_process_group_ends_in_a_checkpoint(tmp_path):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", TERMINATED, tmp_path]
+
+    status = subprocess.call(command, env=environment, start_new_session=True, timeout=120)
+
+    assert (status, files(tmp_path)) == (143, {"epoch_0_step_2.pt"})

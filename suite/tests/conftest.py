@@ -110,6 +110,8 @@ def check(tmp_path, monkeypatch):
     """Run the contracts on an adapter in this process, which imports torch once for all."""
 
     def check(adapter, *arguments):
+        # Ranks are forked from a runner's parent, and would each be a new interpreter without one.
+        isolation = [] if adapter.component == "distributed" else ["in-process"]
         module = types.ModuleType("under_test")
         module.adapter = adapter
         monkeypatch.setitem(sys.modules, module.__name__, module)
@@ -118,7 +120,7 @@ def check(tmp_path, monkeypatch):
         # By its own name where it has one, so that a check's child process can import it.
         is_named = getattr(sys.modules[adapter.__module__], adapter.__name__, None) is adapter
         target = f"{adapter.__module__}:{adapter.__name__}" if is_named else "under_test:adapter"
-        options = [f"target={target}", "in-process", f"json={path}"]
+        options = [f"target={target}", *isolation, f"json={path}"]
         status = pytest.main(
             [
                 *("-q", "--tb=no", "--disable-plugin-autoload", "-p", "no:cacheprovider"),

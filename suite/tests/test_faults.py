@@ -44,7 +44,7 @@ def test_fault_hangs(project, hanging):
     run = project.pytest_contracts(target, "--mlconform-timeout=5", only(hanging))
 
     cases = run.result(hanging.requirement)["cases"]
-    assert {case["name"] for case in cases if case["outcome"] == "hung"} == hanging.cases
+    assert {c["name"].partition("/")[0] for c in cases if c["outcome"] == "hung"} == hanging.cases
 
 
 def test_fault_is_caught(check, fault):

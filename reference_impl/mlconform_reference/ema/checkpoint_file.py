@@ -14,8 +14,13 @@ import torch
 from mlconform_reference._atomic_files import atomic_write
 
 FORMAT = 2
-_KEYS = {"epoch", "step", "model", "optimizer", "hooks", "random", "data", "ranks"}
-_NEW_IN_FORMAT_2: Mapping[str, Any] = {"data": None, "ranks": []}
+MAIN_FILE = "runner.pt"
+"""In the folder that is a sharded model's checkpoint."""
+_NEW_IN_FORMAT_2: Mapping[str, Any] = {
+    **dict.fromkeys(("data", "progress", "shards")),
+    **dict.fromkeys(("ranks", "optimized"), ()),
+}
+_KEYS = {"epoch", "step", "model", "optimizer", "hooks", "random", *_NEW_IN_FORMAT_2}
 _ARRAY = "numpy.ndarray"
 
 
@@ -25,7 +30,7 @@ class CheckpointError(Exception):
 
 def write(path: str | os.PathLike[str], content: Mapping[str, Any]) -> None:
     with atomic_write(Path(path)) as file:
-        _save({"format": FORMAT, **content}, file)
+        _save({"format": FORMAT, "shards": None, **content}, file)
         file.flush()
         # Found now, not at the resume, when the older checkpoints are gone.
         _refuse_unsafe(file.name, f"Cannot write {os.fspath(path)}")
@@ -92,7 +97,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        file = path.open("rb")
+        file = (path / MAIN_FILE if (path / MAIN_FILE).exists() else path).open("rb")
     except OSError as error:
         raise ValueError(error.strerror) from error
     try:

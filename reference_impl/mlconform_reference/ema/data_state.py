@@ -1,13 +1,16 @@
 """What the next epoch depends on besides the weights: random generators and the data's position."""
 
+import contextlib
+import copy
 import inspect
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from mlconform_reference.ema import rng_state
 from mlconform_reference.ema.hook import Hook
@@ -33,6 +36,13 @@ class DataState:
         # By id: a cycle with the runner would keep a DDP model's threads alive until the exit.
         self._skip = list(map(id, skip))
         self._has_loaded_a_position = False
+        self.keeps_progress = False
+        """Whether a checkpoint may be written in the middle of an epoch."""
+        self.taken = 0
+        """The batches of this epoch so far."""
+        self._taken_at_last_step = self._passes = 0
+        self._epochs_start: tuple[dict[str, Any], dict[str, Any]] | None = None
+        self._loaded: tuple[dict[str, Any], Mapping[str, Any]] | None = None
 
     def _find(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         """By path: all objects, the generators, and the data sources with a position."""
@@ -55,7 +65,35 @@ class DataState:
         found = {path: rng_state.state_of(each) for path, each in self._find()[1].items()}
         return rng_state.global_states() | found
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def progress(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        """Within an epoch: the state at its start, and how to get from there to the last step.
+
+        A resumed run reads the batches up to there again, which restores any source that repeats.
+        """
+        if not self._epochs_start:
+            return None
+        state, global_states = self._epochs_start
+        generators = {path: rng_state.state_of(each) for path, each in self._others().items()}
+        taken = self._taken_at_last_step
+        return state, {"batches": taken, "random": global_states, "generators": generators}
+
+    def note_step(self) -> None:
+        self._taken_at_last_step = self.taken
+
+    def _others(self) -> dict[str, Any]:
+        """The generators that reading the batches again does not bring up to date."""
+        roots = {name: root for name, root in self._roots.items() if name != _DATA}
+        return {
+            p: each for p, each in reachable(roots, self._skip) if rng_state.has_own_state(each)
+        }
+
+    def set_epoch(self, epoch: int) -> None:
+        for _, each in reachable({_DATA: self._batches}, self._skip):
+            if issubclass(type(each), DistributedSampler):
+                each.set_epoch(epoch)
+
+    def load_state_dict(self, state: dict[str, Any], progress: Mapping[str, Any] | None) -> None:
+        self._loaded = (state, progress) if progress else None
         everything, found, sources = self._find()
         for path in state["positions"].keys() - sources.keys():
             raise ValueError(
@@ -84,8 +122,53 @@ class DataState:
             ) from error
         self._has_loaded_a_position = bool(state["positions"])
 
-    def epoch(self) -> Iterator[Any]:
-        """One pass over the batches."""
+    @contextlib.contextmanager
+    def epoch(self) -> Iterator[Iterator[Any]]:
+        """One pass over the batches, or the rest of the one that a checkpoint was written in."""
+        self.taken, batches = 0, self._counted(self._pass())
+        if self._loaded:
+            self._catch_up(batches, *self._loaded)
+        elif self.keeps_progress:
+            self._epochs_start = self._state_before_a_pass(), rng_state.global_states()
+        self.note_step()
+        try:
+            yield batches
+        finally:
+            self._epochs_start = self._loaded = None
+
+    def _state_before_a_pass(self) -> dict[str, Any]:
+        try:
+            return copy.deepcopy(self.state_dict())
+        except Exception:
+            if self._passes:
+                raise
+        # A source may have no state to give until it has been read. Then it starts anew.
+        found = self._find()[1].items()
+        return {"positions": {}, "generators": {p: rng_state.state_of(each) for p, each in found}}
+
+    def _catch_up(
+        self, batches: Iterator[Any], state: dict[str, Any], progress: Mapping[str, Any]
+    ) -> None:
+        now, self._epochs_start = rng_state.global_states(), (state, progress["random"])
+        rng_state.set_global_states(progress["random"])
+        for _ in itertools.islice(batches, progress["batches"]):
+            pass
+        if self.taken < progress["batches"]:
+            raise ValueError(
+                f"The checkpoint was written after batch {progress['batches']} of an epoch, and "
+                f"this data has only {self.taken}. {_OPT_OUT}"
+            )
+        rng_state.set_global_states(now)
+        others = self._others()
+        for path in others.keys() & progress["generators"].keys():
+            rng_state.set_state(others[path], progress["generators"][path])
+
+    def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for self.taken, batch in enumerate(batches, 1):
+            yield batch
+        self._passes += 1
+
+    def _pass(self) -> Iterator[Any]:
         for _, loader in self._persistent_loaders():
             if not _keeps_state_in_workers(loader):
                 # New workers get their seeds from the saved generators. Old ones would not.

@@ -1,7 +1,8 @@
 """The arithmetic of one update, in few calls and with no second copy of the weights."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,11 @@ import torch
 STAGE_ELEMENTS = 2**20
 """The most elements that are converted at once: 4 MB of float32, which a CPU keeps in cache."""
 
+_SHORT_VECTOR = 4096
+"""Up to this length, joining vectors costs less than a call for each."""
+
 _Index = tuple[int | slice, ...]
+_Pick = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 
 
 class Pair(NamedTuple):
@@ -68,13 +73,27 @@ def _packed(pairs: Sequence[Pair]) -> tuple[torch.Tensor, list[Pair]]:
     return flat, [pair._replace(average=view) for pair, view in moved]
 
 
+def _picker(positions: Sequence[int]) -> _Pick:
+    """Twice as quick as a comprehension. The last entry keeps the result a tuple."""
+    pick = operator.itemgetter(*positions, 0)
+    return lambda tensors: list(pick(tensors)[:-1])
+
+
 class _StagedBatch:
-    """Tensors that `lerp` cannot take as they are: another dtype or device, or infinite."""
+    """Tensors that are copied first: of another dtype or device, perhaps infinite, or short."""
 
     def __init__(
-        self, pieces: list[_Piece], stage: torch.Tensor, packed: torch.Tensor | None, joins: bool
+        self,
+        pieces: list[_Piece],
+        stage: torch.Tensor,
+        packed: torch.Tensor | None,
+        *,
+        joins: bool,
+        guarded: bool,
     ) -> None:
-        self._pieces = pieces
+        self._pick = _picker([piece.position for piece in pieces])
+        self._cuts = [(place, piece.where) for place, piece in enumerate(pieces) if piece.where]
+        self._guarded = guarded
         self._averages = [piece.average for piece in pieces]
         self._stage = stage
         self._staged = _views(stage, self._averages)
@@ -82,16 +101,19 @@ class _StagedBatch:
         self._joins = joins and all(average.dim() == 1 for average in self._averages)
 
     def blend(self, tensors: Sequence[torch.Tensor], weight: float) -> None:
-        sources = [tensors[p][where] if where else tensors[p] for _, p, where in self._pieces]
+        sources = self._pick(tensors)
+        for place, where in self._cuts:
+            sources[place] = sources[place][where]
         if self._joins:
             torch.cat(sources, out=self._stage)  # One kernel, not one copy per vector.
         else:
             torch._foreach_copy_(self._staged, sources)
         if self._packed is None:
             torch._foreach_lerp_(self._averages, self._staged, weight)
-        else:
+            return
+        self._packed.lerp_(self._stage, weight)
+        if self._guarded:
             # No branch on the values, so a GPU is never waited for.
-            self._packed.lerp_(self._stage, weight)
             torch.where(self._packed.abs() < torch.inf, self._packed, self._stage, out=self._packed)
 
 
@@ -105,7 +127,7 @@ def _staged_batches(
     for batch in _batches(pairs):
         size = sum(piece.average.numel() for piece in batch)
         part = None if packed is None else packed[start : start + size]
-        yield _StagedBatch(batch, scratch[:size], part, same_form)
+        yield _StagedBatch(batch, scratch[:size], part, joins=same_form, guarded=pairs[0].guarded)
         start += size
 
 
@@ -119,19 +141,20 @@ class ForeachBlender:
         for pair in sorted(pairs, key=lambda pair: pair.average.numel()):
             average, live = pair.average, tensors[pair.position]
             kinds = average.dtype, average.device, live.dtype, live.device
-            groups[pair.copied, pair.guarded, *kinds].append(pair)
+            is_short = average.dim() == 1 and 0 < len(average) <= _SHORT_VECTOR and not pair.copied
+            groups[pair.copied, pair.guarded, is_short, *kinds].append(pair)
 
         self.pairs: list[Pair] = []
-        """As given, except that a guarded average has moved to other memory."""
-        self._copied: list[tuple[list[torch.Tensor], list[int]]] = []
-        self._direct: list[tuple[list[torch.Tensor], list[int]]] = []
+        """As given, except that a guarded or short average has moved to other memory."""
+        self._copied: list[tuple[list[torch.Tensor], _Pick]] = []
+        self._direct: list[tuple[list[torch.Tensor], _Pick]] = []
         self._staged: list[_StagedBatch] = []
-        for (copied, guarded, *forms), members in groups.items():
-            packed, group = _packed(members) if guarded else (None, members)
+        for (copied, guarded, is_short, *forms), members in groups.items():
+            packed, group = _packed(members) if guarded or is_short else (None, members)
             self.pairs += group
             same_form = forms[:2] == forms[2:]
-            if copied or (same_form and not guarded):
-                columns = [pair.average for pair in group], [pair.position for pair in group]
+            if copied or (same_form and packed is None):
+                columns = [pair.average for pair in group], _picker([p.position for p in group])
                 (self._copied if copied else self._direct).append(columns)
             else:
                 self._staged += _staged_batches(group, packed, same_form)
@@ -142,9 +165,9 @@ class ForeachBlender:
             for pair in self.pairs:
                 pair.average.copy_(tensors[pair.position])
             return
-        for averages, positions in self._copied:
-            torch._foreach_copy_(averages, [tensors[position] for position in positions])
+        for averages, pick in self._copied:
+            torch._foreach_copy_(averages, pick(tensors))
         for batch in self._staged:
             batch.blend(tensors, 1 - decay)
-        for averages, positions in self._direct:
-            torch._foreach_lerp_(averages, [tensors[position] for position in positions], 1 - decay)
+        for averages, pick in self._direct:
+            torch._foreach_lerp_(averages, pick(tensors), 1 - decay)

@@ -42,6 +42,10 @@ class Hook:
     def before_epoch(self, runner: "Runner") -> None:
         pass
 
+    def around_batch(self, runner: "Runner") -> AbstractContextManager[object]:
+        """Holds the forward pass and `after_batch`, except that of hooks which may save."""
+        return nullcontext()
+
     def after_batch(self, runner: "Runner") -> None:
         """`runner.loss` is this batch's."""
 

@@ -16,6 +16,7 @@ from mlconform_reference.ema.model_tensors import (
     shapes,
 )
 from mlconform_reference.ema.schedules import Decay, checked_count, checked_decay
+from mlconform_reference.ema.sharding import local, reshard
 
 STATE_FORMAT = 1
 
@@ -55,7 +56,7 @@ class ModelEma:
     """Keeps `average = d * average + (1 - d) * weights` for the parameters and buffers of `model`.
 
     Args:
-        model: Wrapped or not. The average's names never show a wrapper.
+        model: Wrapped, sharded or neither. The average's names never show a wrapper.
         decay: `d`, or a function from the update's number to `d`, such as `ExponentialRamp`.
         interval: Update on every this many calls. The decay applies per update.
         delay: Skip this many calls first. The first update is then a copy.
@@ -182,9 +183,15 @@ class ModelEma:
         """The average under the names that the model has without wrappers.
 
         These are the averager's own tensors, at least float32: the next update may change them.
+        Those of sharded tensors are sharded in the same way.
         """
         self._fit_buffers()
-        return self._by_name()
+        with _untracked():
+            layouts = self._tensors.layouts
+            whole = {
+                n: layouts[n].around(t) if n in layouts else t for n, t in self._average.items()
+            }
+        return {name: whole[self._first_names.get(name, name)] for name in self._tensors.names}
 
     def _fit_buffers(self) -> None:
         if not self._is_fitted:
@@ -222,10 +229,14 @@ class ModelEma:
         try:
             with self._tensors.keeping_bindings():
                 self._copy_to_model()
-                yield
+                try:
+                    yield
+                finally:
+                    reshard(self._model)
         finally:
             self._swaps -= 1
-            _overwrite(live, backup)
+            # FSDP2's first forward pass may have moved the shards.
+            _overwrite(self._tensors.by_name(), backup)
 
     def _refuse_while_swapped(self, action: str) -> None:
         if self._swaps:
@@ -251,11 +262,15 @@ class ModelEma:
             )
         calls = checked_count(state.get("calls"), "The state's calls", least=0)
         updates = checked_count(state.get("updates"), "The state's updates", least=0)
-        if problem := self._describe_mismatch(state["average"]):
+        parts = dict(state["average"])
+        for name, layout in self._tensors.layouts.items():
+            if getattr(parts.get(name), "shape", None) == layout.shape:
+                parts[name] = local(layout.spread(parts[name]))
+        if problem := self._describe_mismatch(parts):
             raise ValueError(f"The state was saved from a different model: {problem}")
         with _untracked():
             for name, average in self._average.items():
-                if average.shape == (loaded := state["average"][name]).shape:
+                if average.shape == (loaded := parts[name]).shape:
                     average.copy_(loaded)
                 else:
                     self._average[name] = loaded.to(average, copy=True)

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._C._dynamo.guards import TensorGuards
 
-from mlconform_reference.ema.sharding import refuse_sharded
+from mlconform_reference.ema import sharding
 from mlconform_reference.ema.unaveraged_buffers import UnaveragedBuffers
 
 _shape = operator.attrgetter("shape")
@@ -83,7 +84,8 @@ class ModelTensors:
         self._keys: list[str] = []
         self._empty_slots: list[tuple[dict[str, Any], str]] = []
         modules = list(_walk(model))
-        refuse_sharded(model)
+        sharding.refuse_unsupported(model)
+        sharding.reshard(model)
         self.stock = UnaveragedBuffers(modules)
         self._hooked = [module for _, module in modules if module._forward_pre_hooks]
         for prefix, module in modules:
@@ -112,7 +114,12 @@ class ModelTensors:
                     f"{name} has no values yet. Materialise the model, or run a lazy module once, "
                     "before averaging it."
                 )
-        self._forms = self._forms_of(tensors)
+        self._sharded = [place for place, each in enumerate(tensors) if sharding.is_sharded(each)]
+        self.layouts = {self.names[p]: sharding.Layout.of(tensors[p]) for p in self._sharded}
+        """Of the tensors that are sharded."""
+        self.stock.refuse_sharded(self.layouts)
+        self._forms = self._forms_of(self._own_parts(list(tensors)))
+        self._guard: Any = None
         first_positions: dict[int, int] = {}
         firsts = [first_positions.setdefault(id(t), position) for position, t in enumerate(tensors)]
         self._ties = [(later, first) for later, first in enumerate(firsts) if later != first]
@@ -122,6 +129,14 @@ class ModelTensors:
     def _current_tensors(self) -> list[torch.Tensor]:
         return list(map(operator.getitem, self._holders, self._keys))
 
+    def _own_parts(self, tensors: list[Any]) -> list[torch.Tensor]:
+        for place in self._sharded:
+            tensors[place] = tensors[place]._local_tensor
+        return tensors
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_guard": None}
+
     def _current_children(self) -> list[object]:
         return list(chain.from_iterable(map(dict.values, self._children_holders)))
 
@@ -130,22 +145,34 @@ class ModelTensors:
         return [list(map(form, tensors)) for form in (type, _shape, _dtype, _device)]
 
     def gather(self) -> list[torch.Tensor] | None:
-        """The tensors in the order of `names`, or None if the model may have changed."""
+        """This rank's parts in the order of `names`, or None if the model may have changed."""
         try:
             tensors = self._current_tensors()
             unchanged = (
                 list(map(len, self._dictionaries)) == self._sizes
                 and self._current_children() == self._children
-                and self._forms_of(tensors) == self._forms
                 and all(holder[key] is None for holder, key in self._empty_slots)
                 and all(tensors[later] is tensors[first] for later, first in self._ties)
+                and self._have_their_forms(tensors := self._own_parts(tensors))
             )
         except (KeyError, AttributeError):
             return None
         return tensors if unchanged else None
 
+    def _have_their_forms(self, tensors: list[torch.Tensor]) -> bool:
+        """The guard of `torch.compile` checks this and more in C++, in a tenth of the time."""
+        if self._guard and self._guard.check(*tensors):
+            return True
+        if self._forms_of(tensors) != self._forms:
+            return False
+        is_plain = set(self._forms[0]) <= {torch.Tensor, nn.Parameter}
+        if is_plain and all(each.layout == torch.strided for each in tensors):
+            self._guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return True
+
     def by_name(self) -> dict[str, torch.Tensor]:
-        return dict(zip(self.names, self._current_tensors(), strict=True))
+        """This rank's parts."""
+        return dict(zip(self.names, map(sharding.local, self._current_tensors()), strict=True))
 
     @contextmanager
     def keeping_bindings(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.utils.data import DataLoader
 
 from mlconform_reference._code_names import with_nested
@@ -53,6 +54,9 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
     # Not `isinstance`, which would ask a lazy proxy for its class. And copies of the containers,
     # which a prefetching thread may change meanwhile.
     kind = type(value)
+    # The state of sharding is large, holds no generator, and differs between layouts.
+    if str(kind.__module__).startswith("torch.distributed.") and not issubclass(kind, nn.Module):
+        return
     if issubclass(kind, dict) and dict.__len__(value) <= MOST_ITEMS:
         items = list(dict.items(value))
         yield from ((f"[{key!r}]", item) for key, item in items if type(key) in (str, int))

@@ -1,14 +1,19 @@
 """Backward passes and optimiser steps."""
 
+import math
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
 
 import torch
 
+from mlconform_reference.ema.gradients import Gradients
 from mlconform_reference.ema.hook import Hook, Priority
+from mlconform_reference.ema.ranks import Purpose
 from mlconform_reference.ema.runner import Runner
 from mlconform_reference.ema.schedules import checked_count
+from mlconform_reference.ema.sharding import fsdp_modules
 
 
 class OptimizerHook(Hook):
@@ -21,6 +26,7 @@ class OptimizerHook(Hook):
         skip_nonfinite: Skip a step with non-finite gradients, with a warning. Otherwise it raises
             `FloatingPointError`. Either way the parameters stay finite; a buffer that the
             forward pass has already written to may not.
+        defer_sync: Under DDP, reduce the gradients once per step, if the data has a length.
     """
 
     priority = Priority.OPTIMIZER
@@ -34,6 +40,7 @@ class OptimizerHook(Hook):
         scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
         scaler: torch.amp.GradScaler | None = None,
         skip_nonfinite: bool = False,
+        defer_sync: bool = False,
     ) -> None:
         if max_norm is not None and not max_norm > 0:
             raise ValueError(f"max_norm must be above 0, not {max_norm!r}")
@@ -42,46 +49,80 @@ class OptimizerHook(Hook):
         self._scheduler = scheduler
         self._scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
         self._skip_nonfinite = skip_nonfinite
-        self._pending = 0
+        self._defer_sync = defer_sync
+        self._is_deferred = False
+        self._window: list[tuple[torch.Tensor, torch.Tensor | float]] = []
+
+    def before_run(self, runner: Runner) -> None:
+        for module in fsdp_modules(runner.model):
+            # Otherwise ranks that leave different parameters unused reduce different tensors.
+            if reduce_unused := getattr(module, "set_reduce_scatter_unused_params", None):
+                reduce_unused(True, recurse=False)
 
     def before_epoch(self, runner: Runner) -> None:
         runner.optimizer.zero_grad()
-        self._pending = 0
+        self._window.clear()
+
+    def around_batch(self, runner: Runner) -> AbstractContextManager[object]:
+        goes_on = len(self._window) + 1 < self._accumulate and runner.is_last_batch is False
+        is_ddp = isinstance(runner.model, torch.nn.parallel.DistributedDataParallel)
+        self._is_deferred = self._defer_sync and goes_on and is_ddp
+        return cast(Any, runner.model).no_sync() if self._is_deferred else nullcontext()
 
     def after_batch(self, runner: Runner) -> None:
-        self._scaler.scale(runner.loss / self._accumulate).backward()
-        self._pending += 1
-        if self._pending == self._accumulate:
+        # The mean over the window is taken later, when the targets of all ranks are known.
+        self._scaler.scale(runner.loss * (runner.targets / self._accumulate)).backward()
+        self._window.append((runner.loss.detach(), runner.targets))
+        if len(self._window) == self._accumulate:
             self._end_window(runner)
 
     def after_last_batch(self, runner: Runner) -> None:
+        if self._window and self._is_deferred:
+            raise ValueError(
+                "The epoch had fewer batches than the length of the data says, so its last "
+                "gradients were not reduced. Correct that length, or pass defer_sync=False."
+            )
         self._end_window(runner)
 
     def _end_window(self, runner: Runner) -> None:
-        if self._pending:
+        if self._window:
             self._step(runner)
             runner.optimizer.zero_grad()
-            self._pending = 0
+            self._window.clear()
 
     def _step(self, runner: Runner) -> None:
-        optimizer = runner.optimizer
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        gradients = [p.grad for p in parameters if p.grad is not None]
-        self._scaler.unscale_(optimizer)
-        if self._pending < self._accumulate:
-            for gradient in gradients:
-                gradient.mul_(self._accumulate / self._pending)
-        if not _all_finite(gradients):
-            self._scaler.update()
+        ranks, scale = runner.ranks, self._scaler.get_scale()
+        parameters = (p for group in runner.optimizer.param_groups for p in group["params"])
+        gradients = Gradients(parameters, ranks.count)
+        losses, targets, are_finite, squares = ranks.meet(
+            Purpose.STEP,
+            sum(float(loss) * float(count) for loss, count in self._window),
+            sum(float(count) for _, count in self._window),
+            gradients.are_finite(),
+            gradients.share_of_the_squared_norm() if self._max_norm else 0,
+        )
+        runner.step_loss = sum(losses) / sum(targets) if any(targets) else math.nan
+        self._adjust_scale(all(are_finite), runner.loss.device)
+        if not all(are_finite):
             self._report_nonfinite(runner)
             return
-        if self._max_norm is not None:
-            torch.nn.utils.clip_grad_norm_(parameters, self._max_norm)
-        self._scaler.step(optimizer)
-        self._scaler.update()
+        # The reduction has taken the mean over the ranks.
+        factor = self._accumulate * ranks.count / (sum(targets) or 1) / scale
+        if self._max_norm and (norm := factor * math.sqrt(sum(squares))) > self._max_norm:
+            factor *= self._max_norm / norm
+        gradients.multiply(factor)
+        runner.optimizer.step()
         if self._scheduler:
             self._scheduler.step()
         runner.count_step()
+
+    def _adjust_scale(self, is_finite: bool, device: torch.device) -> None:
+        """The scaler is shown a stand-in, since it would judge by this rank's shards alone."""
+        if self._scaler.is_enabled():
+            stand_in = torch.zeros((), device=device, requires_grad=True)
+            stand_in.grad = torch.full((), 0.0 if is_finite else math.inf, device=device)
+            self._scaler.unscale_(torch.optim.SGD([stand_in]))
+            self._scaler.update()
 
     def _report_nonfinite(self, runner: Runner) -> None:
         message = (
@@ -107,10 +148,3 @@ class OptimizerHook(Hook):
             self._scheduler.load_state_dict(state["scheduler"])
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
-
-
-def _all_finite(gradients: list[torch.Tensor]) -> bool:
-    """By the largest magnitude, which unlike a sum of squares cannot overflow."""
-    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-    largest = torch.nn.utils.get_total_norm([g for g in dense if g.numel()], norm_type=torch.inf)
-    return bool(largest.isfinite())

@@ -1,12 +1,18 @@
 """Whether a run could be resumed, and which part of a checkpoint each rank resumes with."""
 
 import contextlib
+import os
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from mlconform_reference.ema import checkpoint_file
+from mlconform_reference.ema import checkpoint_file, run_state, sharded_files
 from mlconform_reference.ema.data_state import DataState
-from mlconform_reference.ema.ranks import Ranks, fingerprint, take_over
+from mlconform_reference.ema.ranks import Ranks
+from mlconform_reference.ema.replicas import fingerprint, take_over
+
+if TYPE_CHECKING:
+    from mlconform_reference.ema.runner import Runner
 
 
 def refuse_unresumable(inputs: DataState) -> None:
@@ -20,29 +26,52 @@ def refuse_unresumable(inputs: DataState) -> None:
         checkpoint_file.refuse_unloadable(checkpoint_file.without_numpy(positions))
 
 
-def choose_for_rank(
+def first_ranks_generators(inputs: DataState, ranks: Ranks) -> Mapping[str, Any]:
+    """Their fingerprints, before anything is loaded."""
+    own = fingerprint(inputs.generator_states()) if ranks.count > 1 else {}
+    first: Mapping[str, Any] = ranks.gather(own)[0]
+    return first
+
+
+def load(
+    runner: "Runner",
+    inputs: DataState,
+    path: str | os.PathLike[str],
+    first_ranks_start: Mapping[str, Any],
+    resume_data: bool,
+) -> dict[str, Any]:
+    """Restore this rank, without a collective. Returns what it has loaded."""
+    ranks = runner.ranks
+    with checkpoint_file.opened(path) as stored:
+        _choose_for_rank(stored, ranks, inputs, first_ranks_start, resume_data)
+        share = slice(ranks.rank, None, ranks.count)
+        checkpoint: dict[str, Any] = sharded_files.filled(
+            Path(path), stored.pop("shards"), stored, run_state.layouts(runner), share
+        )
+        run_state.restore(runner, inputs, checkpoint)
+    return checkpoint
+
+
+def _choose_for_rank(
     checkpoint: dict[str, Any],
     ranks: Ranks,
     inputs: DataState,
     first_ranks_start: Mapping[str, Any],
     resume_data: bool,
 ) -> None:
-    """Leave in `checkpoint` what this rank is to load.
-
-    Args:
-        first_ranks_start: The fingerprints of rank 0's generators, before it loaded anything.
-    """
-    saved_count = 1 + len(checkpoint["ranks"])
+    others, optimizer = checkpoint.pop("ranks"), checkpoint["optimizer"]
+    saved_count = 1 + len(others)
     if 0 < ranks.rank < saved_count:
-        take_over(checkpoint, checkpoint["ranks"][ranks.rank - 1])
+        take_over(checkpoint, others[ranks.rank - 1])
+    checkpoint["optimizer"] = checkpoint["optimizer"] or optimizer  # Rank 0 had all of ZeRO's.
     if not resume_data:
-        checkpoint["data"] = None
+        checkpoint["data"] = checkpoint["progress"] = None
     data = checkpoint["data"] or {"positions": {}, "generators": {}}
-    if data["positions"] and ranks.count != saved_count:
+    if (data["positions"] or checkpoint["progress"]) and ranks.count != saved_count:
         raise ValueError(
             f"It has the data positions of {saved_count} rank(s), and this run has {ranks.count}. "
             f"Resume with {saved_count} rank(s), or pass resume_data=False to leave the positions "
-            "out."
+            "out. An epoch that was under way then starts again."
         )
     if ranks.rank >= saved_count:
         # A new rank shares with rank 0 only the generators that the script has seeded alike.

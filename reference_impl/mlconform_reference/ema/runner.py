@@ -1,22 +1,28 @@
 """A small training loop, whose work is done by hooks."""
 
+import functools
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from mlconform_reference.ema import checkpoint_file, resuming, rng_state
+from mlconform_reference.ema import checkpoint_file, replicas, resuming, run_state, sharding
 from mlconform_reference.ema.checkpoint_file import CheckpointError
 from mlconform_reference.ema.data_state import DataState
 from mlconform_reference.ema.hook import Hook, Priority
-from mlconform_reference.ema.model_tensors import describe_misfit, describe_mismatch, unwrapped
-from mlconform_reference.ema.ranks import Differences, Ranks, fingerprint
+from mlconform_reference.ema.model_tensors import unwrapped
+from mlconform_reference.ema.ranks import Purpose, Ranks
+from mlconform_reference.ema.saving import Request, Saver
 from mlconform_reference.ema.schedules import checked_count
-from mlconform_reference.ema.sharding import refuse_sharded
+
+Loss = torch.Tensor | tuple[torch.Tensor, torch.Tensor | float]
+"""A mean, or a sum and the number of targets in it."""
+
+_END: Any = object()
 
 
 class Runner:
@@ -25,7 +31,10 @@ class Runner:
     Attributes:
         epoch: The epochs finished.
         step: The optimiser steps taken.
-        loss: The current batch's loss.
+        loss: The current batch's mean loss.
+        targets: The current batch's weight: its number of targets, or 1 for a plain mean.
+        step_loss: The last step's mean loss, over its batches on all ranks.
+        is_last_batch: Whether the epoch ends with the current batch. None for data of no length.
         metrics: What `validate` last returned.
     """
 
@@ -33,7 +42,7 @@ class Runner:
         self,
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
-        loss: Callable[[nn.Module, Any], torch.Tensor],
+        loss: Callable[[nn.Module, Any], Loss],
         hooks: Iterable[Hook],
     ) -> None:
         self.model = model
@@ -42,16 +51,33 @@ class Runner:
         self.epoch = 0
         self.step = 0
         self.loss = torch.zeros(())
+        self.targets: torch.Tensor | float = 1
+        self.step_loss = float("nan")
+        self.is_last_batch: bool | None = None
         self.metrics: Any = None
         self._compute_loss = loss
         self._inputs = DataState((), {}, ())
-        self._other_ranks: list[Differences] | None = None
+        self._others_at_the_end: list[replicas.Differences] | None = None
+        self._saves_for_all = False
         self._validations: list[ExitStack] = []
+
+    @functools.cached_property
+    def ranks(self) -> Ranks:
+        return Ranks(self.model)
+
+    @functools.cached_property
+    def _saver(self) -> Saver:
+        return Saver(self.ranks)
 
     @property
     def rank(self) -> int:
-        """This process's rank under DDP, and otherwise 0."""
-        return Ranks(self.model).rank
+        """This process's rank among those of its model, which is 0 for a plain one."""
+        return self.ranks.rank
+
+    @property
+    def is_sharded(self) -> bool:
+        sharding.reshard(self.model)
+        return any(map(sharding.is_sharded, self.model.parameters()))
 
     def fit(
         self,
@@ -61,72 +87,88 @@ class Runner:
         validate: Callable[[nn.Module], Any] | None = None,
         resume: str | os.PathLike[str] | None = None,
         resume_data: bool = True,
+        drop_uneven: bool = False,
     ) -> None:
         """Train until `epochs` epochs are finished, counting those of the checkpoint `resume`.
 
-        With `resume_data=False` the data keeps the position and the generators that it has now.
+        Args:
+            resume_data: If false, the data keeps the position and the generators that it has now.
+            drop_uneven: End an epoch when one rank has no batch left. Otherwise that raises.
         """
         checked_count(epochs, "epochs", least=0)
         if not any(hook.steps_optimizer for hook in self.hooks):
             raise ValueError("No hook steps the optimiser. Add an OptimizerHook.")
-        refuse_sharded(self.model)
-        ranks = Ranks(self.model)
+        sharding.refuse_unsupported(self.model)
         others = {"model": unwrapped(self.model), "loss": self._compute_loss, "validate": validate}
         others |= {f"hooks[{position}]": hook for position, hook in enumerate(self.hooks)}
         self._inputs = DataState(batches, others, skip=[self, self.optimizer])
+        self._others_at_the_end = None
         with ExitStack() as stack:
-            self._start(stack, ranks, resume, resume_data)
+            has_begun = self._start(stack, resume, resume_data)
             while self.epoch < epochs:
-                self._train_epoch()
-                self.epoch += 1
+                if not has_begun:
+                    self._begin_epoch()
+                self._train_epoch(batches, drop_uneven)
+                self.epoch, has_begun = self.epoch + 1, False
                 if validate:
                     self.metrics = self.validate(validate)
-                self._end_epoch(ranks)
+                self._end_epoch()
+            self.wait_for_save()
             for hook in self.hooks:
                 hook.after_run(self)
+        if self.ranks.count > 1 and not self.is_sharded:
+            self._others_at_the_end = replicas.differences(self._capture(), self.ranks)
 
     def _start(
-        self,
-        stack: ExitStack,
-        ranks: Ranks,
-        resume: str | os.PathLike[str] | None,
-        resume_data: bool,
-    ) -> None:
+        self, stack: ExitStack, resume: str | os.PathLike[str] | None, resume_data: bool
+    ) -> bool:
+        """Returns whether the run is in the middle of an epoch."""
+        ranks, has_begun = self.ranks, False
         with ranks.failing_together():
             for hook in self.hooks:
                 stack.enter_context(hook.around_run(self))
+        stack.callback(self._saver.close)
         for hook in self.hooks:
             hook.before_run(self)
-        own_start = fingerprint(self._inputs.generator_states()) if ranks.count > 1 else {}
-        first_start = ranks.gather(own_start)[0]
+        saves = any(ranks.gather(any(hook.saves_checkpoints for hook in self.hooks)))
+        self._inputs.keeps_progress = saves
+        first_start = resuming.first_ranks_generators(self._inputs, ranks)
         with ranks.failing_together():
-            self._hook_states()  # Refuses a clash of names now, not at the first checkpoint.
-            if any(hook.saves_checkpoints for hook in self.hooks):
+            run_state.hook_states(self)  # Refuses a clash of names now, not at the first save.
+            if saves:
                 resuming.refuse_unresumable(self._inputs)
             if resume is not None:
-                with checkpoint_file.opened(resume) as checkpoint:
-                    resuming.choose_for_rank(
-                        checkpoint, ranks, self._inputs, first_start, resume_data
-                    )
-                    self._load(checkpoint)
+                checkpoint = resuming.load(self, self._inputs, resume, first_start, resume_data)
+                has_begun = checkpoint["progress"] is not None
         if len(set(steps := ranks.gather((self.epoch, self.step)))) > 1:
             raise CheckpointError(
                 f"The ranks start from different epochs and steps: {steps}. Give all of them the "
                 "same checkpoint, on a file system that they share."
             )
+        if has_begun:
+            # The hooks set the epoch up again. What they do to the state, the checkpoint has.
+            self._begin_epoch()
+            run_state.restore(self, self._inputs, checkpoint)
+        elif resume is None and not self.step and self.is_sharded:
+            tensors = {**dict(self.model.named_parameters()), **dict(self.model.named_buffers())}
+            replicas.refuse_unequal_replicas(tensors, ranks)
+        return has_begun
 
-    def _train_epoch(self) -> None:
-        self._other_ranks = None
+    def _begin_epoch(self) -> None:
         self.model.train()
+        self._inputs.set_epoch(self.epoch)
         for hook in self.hooks:
             hook.before_epoch(self)
-        is_empty = True
-        for batch in self._inputs.epoch():
-            is_empty = False
-            self.loss = self._compute_loss(self.model, batch)
-            for hook in self.hooks:
-                hook.after_batch(self)
-        if is_empty:
+
+    def _train_epoch(self, batches: Iterable[Any], drop_uneven: bool) -> None:
+        length = None
+        with suppress(TypeError):  # A DataLoader has the method even if its dataset does not.
+            length = len(batches) if isinstance(batches, Sized) else None
+        with self._inputs.epoch() as iterator:
+            while self._all_have(batch := next(iterator, _END), drop_uneven):
+                self.is_last_batch = None if length is None else self._inputs.taken >= length
+                self._train_on(batch)
+        if not self._inputs.taken:
             raise ValueError(
                 f"Epoch {self.epoch + 1} has no batches. Pass data that is not empty and can be "
                 "iterated once per epoch, such as a DataLoader. If the checkpoint's position is "
@@ -135,23 +177,60 @@ class Runner:
         for hook in self.hooks:
             hook.after_last_batch(self)
 
-    def _end_epoch(self, ranks: Ranks) -> None:
-        for hook in self.hooks:
-            if hook.priority < Priority.CHECKPOINT:
-                hook.after_epoch(self)
-        # Here and not in `save`, which then waits for nobody and may be called by one rank.
-        if ranks.count > 1:
-            if consolidate := getattr(self.optimizer, "consolidate_state_dict", None):
-                consolidate()  # A ZeroRedundancyOptimizer then gives the first rank all of it.
-            self._other_ranks = ranks.differences(self._own_state(has_optimizer=not consolidate))
-        with ranks.failing_together():
+    def _all_have(self, batch: Any, drop_uneven: bool) -> bool:
+        (have,) = self.ranks.meet(Purpose.BATCH, batch is not _END)
+        if any(have) and not all(have) and not drop_uneven:
+            raise ValueError(
+                f"In epoch {self.epoch + 1}, rank {have.index(False)} has no batch left while rank "
+                f"{have.index(True)} has. Give all ranks the same number of batches, or pass "
+                "drop_uneven=True to leave out the surplus."
+            )
+        return all(have)
+
+    def _train_on(self, batch: Any) -> None:
+        step = self.step
+        with ExitStack() as scopes:
             for hook in self.hooks:
-                if hook.priority >= Priority.CHECKPOINT:
-                    hook.after_epoch(self)
+                scopes.enter_context(hook.around_batch(self))
+            self.loss, self.targets = self._mean_and_weight(batch)
+            for hook in self._hooks_that(save=False):
+                hook.after_batch(self)
+        self._saver.raise_any_failure()
+        with self._joining_saves() if self.step > step else nullcontext():
+            for hook in self._hooks_that(save=True):
+                hook.after_batch(self)
+
+    def _mean_and_weight(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor | float]:
+        loss = self._compute_loss(self.model, batch)
+        if not isinstance(loss, tuple):
+            return loss, 1
+        total, targets = loss
+        return total / (targets + (targets == 0)), targets
+
+    def _hooks_that(self, *, save: bool) -> Sequence[Hook]:
+        return [hook for hook in self.hooks if (hook.priority >= Priority.CHECKPOINT) == save]
+
+    def _end_epoch(self) -> None:
+        for hook in self._hooks_that(save=False):
+            hook.after_epoch(self)
+        with self._joining_saves():
+            for hook in self._hooks_that(save=True):
+                hook.after_epoch(self)
+
+    @contextmanager
+    def _joining_saves(self) -> Iterator[None]:
+        """In the block, one rank may save or stop for all."""
+        with self.ranks.failing_together(lambda: self._saver.take_part(self._capture)):
+            self._saves_for_all = True
+            try:
+                yield
+            finally:
+                self._saves_for_all = False
 
     def count_step(self) -> None:
         """For the hook that steps the optimiser: tell all hooks that the weights have changed."""
         self.step += 1
+        self._inputs.note_step()
         for hook in self.hooks:
             hook.after_step(self)
 
@@ -166,6 +245,24 @@ class Runner:
             self._enter_validation(scopes)
             with torch.no_grad():
                 return function(self.model)
+
+    def mean_loss(self, batches: Iterable[Any]) -> float:
+        """For `validate`: over the batches of all ranks, which need not have equal numbers."""
+        iterator, last, total, weight = iter(batches), _END, 0.0, 0.0
+        while True:
+            is_own = (batch := next(iterator, _END)) is not _END
+            last = batch if is_own else last
+            have, had = self.ranks.meet(Purpose.EVALUATION, is_own, last is not _END)
+            if not all(had):
+                raise ValueError(f"Rank {had.index(False)} has no batch to evaluate.")
+            if not any(have):
+                break
+            # A forward pass may be a collective, so a rank that is done repeats one uncounted.
+            loss, targets = self._mean_and_weight(last)
+            if is_own:
+                total, weight = total + float(loss) * float(targets), weight + float(targets)
+        totals, weights = self.ranks.meet(Purpose.EVALUATION, total, weight)
+        return sum(totals) / sum(weights) if any(weights) else float("nan")
 
     def _enter_validation(self, scopes: ExitStack) -> None:
         for hook in self.hooks:
@@ -182,56 +279,34 @@ class Runner:
             for scopes in self._validations:
                 self._enter_validation(scopes)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint atomically. Call it between epochs, and under DDP on rank 0."""
-        if Ranks(self.model).count > 1 and (self._other_ranks is None or self.rank):
-            raise CheckpointError(
-                f"Cannot write {os.fspath(path)} without the other ranks' state. Save on rank 0, "
-                "in `after_epoch` of a hook whose priority is at least Priority.CHECKPOINT."
-            )
-        counters = {"epoch": self.epoch, "step": self.step}
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        in_background: bool = False,
+        then: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Write one checkpoint for all ranks, atomically: a file, or a folder if it is sharded.
+
+        All ranks call this. One is enough in a hook whose priority is at least
+        `Priority.CHECKPOINT`, and under DDP rank 0 is enough once `fit` has returned.
+
+        Args:
+            in_background: Return once the state is copied. The next save, and `fit`, wait for it.
+            then: Called on one rank when the checkpoint is whole.
+        """
         with self._outside_validation():
-            state = counters | self._own_state() | {"ranks": self._other_ranks or []}
-            checkpoint_file.write(path, state)
+            if self._others_at_the_end is None:
+                request = Request(Path(path), in_background, self._saves_for_all)
+                self._saver.save(self._capture, request, then)
+            elif self.rank == 0:
+                state = run_state.capture(self, self._inputs, consolidates=False)
+                checkpoint_file.write(path, state | {"ranks": self._others_at_the_end})
+                then()
 
-    def _own_state(self, has_optimizer: bool = True) -> dict[str, Any]:
-        data = self._inputs.state_dict()
-        return {
-            "model": unwrapped(self.model).state_dict(),
-            "optimizer": self.optimizer.state_dict() if has_optimizer else None,
-            "hooks": self._hook_states(),
-            "random": checkpoint_file.without_numpy(rng_state.global_states()),
-            "data": checkpoint_file.without_numpy(data),
-        }
+    def wait_for_save(self) -> None:
+        """Until a save in the background is whole. It raises what that raised."""
+        self._saver.wait()
 
-    def _hook_states(self) -> dict[str, Any]:
-        states = [(hook.name, hook.state_dict()) for hook in self.hooks]
-        states = [(name, state) for name, state in states if state is not None]
-        for name, count in Counter(name for name, _ in states).items():
-            if count > 1:
-                raise ValueError(
-                    f"{count} hooks with state are named {name!r}. Give each a different `name`, "
-                    "under which a checkpoint stores its state."
-                )
-        return dict(states)
-
-    def _load(self, checkpoint: Mapping[str, Any]) -> None:
-        model = unwrapped(self.model)
-        if problem := describe_misfit(checkpoint["model"], model):
-            raise ValueError(f"It was saved from a different model: {problem}")
-        # Going on without a hook's state would lose it from all later checkpoints.
-        stateful = dict.fromkeys(self._hook_states())
-        if problem := describe_mismatch(dict.fromkeys(checkpoint["hooks"]), stateful):
-            raise ValueError(
-                f"It was written with other hooks: {problem}. Resume with the hooks of the run "
-                "that saved it."
-            )
-        if checkpoint["data"]:
-            self._inputs.load_state_dict(checkpoint_file.with_numpy(checkpoint["data"]))
-        self.optimizer.load_state_dict(checkpoint["optimizer"])
-        for hook in self.hooks:
-            if hook.name in stateful:
-                hook.load_state_dict(checkpoint["hooks"][hook.name])
-        model.load_state_dict(checkpoint["model"])
-        self.epoch, self.step = checkpoint["epoch"], checkpoint["step"]
-        rng_state.set_global_states(checkpoint_file.with_numpy(checkpoint["random"]))
+    def _capture(self) -> dict[str, Any]:
+        return run_state.capture(self, self._inputs)

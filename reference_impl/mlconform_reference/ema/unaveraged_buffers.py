@@ -6,7 +6,7 @@ for the averaged weight.
 """
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -86,6 +86,12 @@ class UnaveragedBuffers:
                     _SingularVectors(f"{own}_u", f"{own}_v", module.dim, originals, dict(earlier))
                 )
             earlier[own] = module
+
+    def refuse_sharded(self, sharded: Collection[str]) -> None:
+        for name in (n for vectors in self._vectors for n in vectors.originals if n in sharded):
+            raise ValueError(
+                f"{name} has a spectral norm, whose average needs the whole weight. Unshard it."
+            )
 
     def fit_to(self, average: Mapping[str, torch.Tensor]) -> None:
         """Make the buffers that follow from a weight agree with the averaged one."""

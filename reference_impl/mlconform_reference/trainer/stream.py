@@ -179,8 +179,6 @@ class Stream:
         options = tf.data.Options()
         options.deterministic = True
         options.autotune.enabled = False
-        # The rewrites take time at each pass, and find nothing to gain in this pipeline.
-        options.experimental_optimization.apply_default_optimizations = False
         return batches.prefetch(_BATCHES_AHEAD * local).with_options(options)
 
     def _decoded(

@@ -45,7 +45,9 @@ from mlconform.checking.interruptions import (
     interrupting,
 )
 from mlconform.checking.processes import Processes, Subprocess
+from mlconform.checking.ranks import Rank, Ranks
 from mlconform.checking.scenarios import Scenario
+from mlconform.checking.slow_threads import slow_threads
 from mlconform.core.adapter import (
     DEVICES,
     Adapter,
@@ -83,6 +85,8 @@ __all__ = [
     "Processes",
     "ProtocolError",
     "Raised",
+    "Rank",
+    "Ranks",
     "Scenario",
     "Stalled",
     "Subprocess",
@@ -116,6 +120,7 @@ __all__ = [
     "requirement",
     "restart_clock",
     "retire_process",
+    "slow_threads",
     "wait_until",
     "watching",
     "while_importing",

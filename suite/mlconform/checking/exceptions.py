@@ -38,6 +38,12 @@ class ExitedCleanly(CheckEnded):
     outcome = Outcome.CRASHED
 
 
+class Hung(CheckEnded):
+    """Processes that a check has started made no more progress."""
+
+    outcome = Outcome.HUNG
+
+
 class PackageAbsent(CheckEnded):
     outcome = Outcome.NOT_RUN
 

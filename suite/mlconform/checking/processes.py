@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
 
+from mlconform.checking.ranks import Ranks
+
 
 class Subprocess(Protocol):
     """A process with the adapter imported, for one call. It leads a process group."""
@@ -35,6 +37,20 @@ class Processes(Protocol):
 
         It is forked, if that is safe, from one that has only imported the target. With
         `new_interpreter` it imports the target itself and has another hash seed, which is slow.
+        """
+
+    def run_ranks(
+        self,
+        count: int,
+        function: Callable[..., object],
+        *arguments: object,
+        outlive_a_failure: bool = False,
+    ) -> Ranks:
+        """Call `function(adapter, rank, note, *arguments)` in processes that torchrun might start.
+
+        Each `note(value)` is kept, and counts as progress. When a rank fails, the others are ended
+        as a launcher would do it. With `outlive_a_failure` they have to end by themselves, as ranks
+        on another machine do. No process is left when this returns.
         """
 
     def run_script(self, script: Path, *arguments: str, folder: Path) -> tuple[int, str]:

@@ -19,6 +19,16 @@ def default_workers() -> int:
     return max(1, min(int(loky.cpu_count()), by_memory, _MOST_WORKERS))
 
 
+def cpu_seconds(pid: int) -> float:
+    """Of a process and its descendants."""
+    seconds = 0.0
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
+            seconds += sum(process.cpu_times()[:4])
+    return seconds
+
+
 class CpuMeter:
     def __init__(self) -> None:
         self._readings: dict[int, float] = {}

@@ -3,8 +3,8 @@
 import functools
 import importlib.metadata
 import inspect
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,7 +32,9 @@ class LoadedTarget:
         self._settings = settings
         self._adapters = adapters
         self._launchers = {
-            component: Launcher(replace(source, components=(component,)), fork_address)
+            component: Launcher(
+                replace(source, components=(component,)), fork_address, settings.timeout
+            )
             for component in adapters
         }
         self._cache = ProcessCache()
@@ -55,39 +57,48 @@ class LoadedTarget:
 
     def smoke(self, component: str, device: Device) -> Finding:
         """Make the contract's one simplest call."""
-        Launcher.current = self._launchers[component]
-        return _finding(lambda: checks_package(component).smoke(self._adapters[component], device))
+        for_all = ForAll(self._settings.thorough, shrink=True)
+        smoke = checks_package(component).smoke
+        return _outcome_of(self._prepared(smoke, {}, component, device, for_all))
 
     def run(self, planned: PlannedCase) -> Finding:
-        stack = ExitStack()
-        finding = _finding(lambda: stack.enter_context(self.prepared(planned))())
-        cleanup = _finding(stack.close)
-        return finding if cleanup.outcome is Outcome.PASSED else worst([finding, cleanup])
+        return _outcome_of(self.prepared(planned))
 
-    @contextmanager
-    def prepared(self, planned: PlannedCase) -> Iterator[Callable[[], None]]:
+    def prepared(self, planned: PlannedCase) -> AbstractContextManager[Callable[[], None]]:
         """The case's check, with all of its arguments."""
         check, case = find_case(planned.key)
-        Launcher.current = self._launchers[planned.component]
+        # A known failure is not worth shrinking.
+        for_all = ForAll(
+            self._settings.thorough,
+            shrink=not (planned.known or planned.known_parts),
+            known_parts=tuple(planned.known_parts),
+        )
+        return self._prepared(
+            check.function, case.arguments, planned.component, planned.key.device, for_all
+        )
+
+    @contextmanager
+    def _prepared(
+        self,
+        function: Callable[..., None],
+        of_the_case: Mapping[str, object],
+        component: str,
+        device: Device,
+        for_all: ForAll,
+    ) -> Iterator[Callable[[], None]]:
+        Launcher.current = self._launchers[component]
         context = CheckContext(
-            adapter=self._adapters[planned.component],
-            device=planned.key.device,
+            adapter=self._adapters[component],
+            device=device,
             time_limit=self._settings.timeout,
-            # A known failure is not worth shrinking.
-            for_all=ForAll(
-                self._settings.thorough,
-                shrink=not (planned.known or planned.known_parts),
-                known_parts=tuple(planned.known_parts),
-            ),
+            for_all=for_all,
             processes=Launcher.current,
             cache=self._cache,
         )
-        given = {**vars(context), "context": context, **case.arguments}
+        given = {**vars(context), "context": context, **of_the_case}
         with ExitStack() as stack:
             arguments = {}
-            for name, parameter in inspect.signature(
-                check.function, eval_str=True
-            ).parameters.items():
+            for name, parameter in inspect.signature(function, eval_str=True).parameters.items():
                 kind = parameter.annotation
                 if name in given:
                     arguments[name] = given[name]
@@ -95,11 +106,18 @@ class LoadedTarget:
                     arguments[name] = stack.enter_context(kind.for_check(context))
                 elif parameter.default is parameter.empty:
                     raise UsageError(
-                        f"The check {check.function.__name__} has the parameter {name!r}, which is "
+                        f"The check {function.__name__} has the parameter {name!r}, which is "
                         "not a Harness, an argument of its case, or one of "
                         f"{', '.join(vars(context))}."
                     )
-            yield functools.partial(check.function, **arguments)
+            yield functools.partial(function, **arguments)
+
+
+def _outcome_of(prepared: AbstractContextManager[Callable[[], None]]) -> Finding:
+    stack = ExitStack()
+    finding = _finding(lambda: stack.enter_context(prepared)())
+    cleanup = _finding(stack.close)
+    return finding if cleanup.outcome is Outcome.PASSED else worst([finding, cleanup])
 
 
 def _finding(action: Callable[[], object]) -> Finding:

@@ -27,12 +27,12 @@ def next_message(process: Process, seconds: float, slack: float = 0) -> object:
     try:
         return process.receive(seconds + slack)
     except Ended:
-        raise _crash(process) from None
+        raise crash(process) from None
     except TimeoutError:
         raise _hang(process, seconds) from None
 
 
-def _crash(process: Process) -> Lost:
+def crash(process: Process) -> Lost:
     wait_until(lambda: process.status() is not None, _GRACE_SECONDS)
     if (status := process.status()) is None:
         how = "closed its connection to the suite"
@@ -48,6 +48,11 @@ def _crash(process: Process) -> Lost:
 
 
 def _hang(process: Process, seconds: float) -> Lost:
+    advice = "If it is only slow, raise --timeout."
+    return Lost(Outcome.HUNG, f"No answer in {seconds:g} s. {advice}", current_stack(process))
+
+
+def current_stack(process: Process) -> str:
     with contextlib.suppress(ProcessLookupError):
         os.kill(process.pid, DUMP_STACK)
     deadline = time.monotonic() + _GRACE_SECONDS
@@ -55,8 +60,7 @@ def _hang(process: Process, seconds: float) -> Lost:
     while (not dump or dump != earlier) and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
         dump, earlier = process.stack_dump(), dump
-    advice = "If it is only slow, raise --timeout."
-    return Lost(Outcome.HUNG, f"No answer in {seconds:g} s. {advice}", describe_stack(dump))
+    return describe_stack(dump)
 
 
 def _name(signal_number: int) -> str:

@@ -8,8 +8,8 @@ import sys
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from multiprocessing.connection import Connection, Pipe
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
@@ -121,6 +121,12 @@ class Process(ABC):
         """What `faulthandler` wrote at a crash, or after `startup.DUMP_STACK`."""
         path = startup.stack_file(self._log)
         return path.read_text(errors="replace") if path.exists() else ""
+
+
+def with_news(processes: Sequence[Process], seconds: float) -> list[Process]:
+    """Those that have written or died, as soon as there is one."""
+    ready = wait([process._connection for process in processes], seconds)
+    return [p for p in processes if (p._connection in ready if ready else p.has_news(0))]
 
 
 class Spawned(Process):

@@ -1,6 +1,7 @@
 """The further processes that a check asks for: `checking.Processes`, implemented."""
 
 import contextlib
+import functools
 import math
 import os
 import signal
@@ -9,7 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -17,10 +18,13 @@ from typing import Any, ClassVar
 
 from mlconform.checking.adapter_calls import restart_clock, while_importing
 from mlconform.checking.exceptions import CheckEnded, ExitedCleanly, ExitedWithError
+from mlconform.checking.ranks import Ranks
 from mlconform.core.errors import ProtocolError, UsageError
+from mlconform.core.settings import DEFAULT_TIMEOUT
 from mlconform.core.waiting import wait_until
 from mlconform.execution.loading import AdapterSource
 from mlconform.execution.process import Ended, Forked, Process, Spawned
+from mlconform.execution.ranks import run_ranks
 from mlconform.execution.startup import Adapters
 
 _LAST_OUTPUT = 2000
@@ -36,23 +40,41 @@ class Launcher:
     source: AdapterSource | None
     """Of one component."""
     fork_address: Path | None = None
+    time_limit: float = DEFAULT_TIMEOUT
 
     current: ClassVar["Launcher | None"] = None
     """That of the check which this process is running, for an adapter that needs ranks."""
 
     @contextlib.contextmanager
     def open(self, *, new_interpreter: bool = False) -> Iterator["_Subprocess"]:
-        process: Process | None = None
-        if self.fork_address and not new_interpreter:
-            with contextlib.suppress(Ended):
-                process = Forked(self.fork_address)
-        seed = usual_hash_seed()
         if new_interpreter:
-            seed = "3" if seed == "2" else "2"
-        launcher = self if process else replace(self, fork_address=None)
-        process = process or Spawned(self.source, hash_seed=seed)
+            process: Process = Spawned(
+                self.source, hash_seed="3" if usual_hash_seed() == "2" else "2"
+            )
+        else:
+            process = self._start({})
+        launcher = self if isinstance(process, Forked) else replace(self, fork_address=None)
         with contextlib.closing(process):
             yield _Subprocess(process, launcher)
+
+    def run_ranks(
+        self,
+        count: int,
+        function: Callable[..., object],
+        *arguments: object,
+        outlive_a_failure: bool = False,
+    ) -> Ranks:
+        with_adapter = functools.partial(_with_adapter, self.source, function)
+        return run_ranks(
+            self._start, count, with_adapter, arguments, self.time_limit, outlive_a_failure
+        )
+
+    def _start(self, variables: Mapping[str, str]) -> Process:
+        """Only a process that imports the target itself has the variables at that time."""
+        if self.fork_address:
+            with contextlib.suppress(Ended):
+                return Forked(self.fork_address)
+        return Spawned(self.source, hash_seed=usual_hash_seed(), variables=variables)
 
     def run_script(self, script: Path, *arguments: str, folder: Path) -> tuple[int, str]:
         # To a file, since a process that it leaves behind would hold a pipe open.
@@ -115,6 +137,12 @@ class _Subprocess:
         self._process.kill()
 
 
+def _with_adapter(
+    source: AdapterSource | None, function: Callable[..., object], adapters: Adapters, *rest: object
+) -> object:
+    return function(adapters[source.components[0]] if source else None, *rest)
+
+
 def _call_once(
     adapters: Adapters,
     connection: Connection,
@@ -123,9 +151,8 @@ def _call_once(
     arguments: tuple[object, ...],
 ) -> None:
     Launcher.current = launcher
-    adapter = adapters[launcher.source.components[0]] if launcher.source else None
     try:
-        answer = function(adapter, *arguments)
+        answer = _with_adapter(launcher.source, function, adapters, *arguments)
     except (CheckEnded, ProtocolError) as error:
         answer = error
     except Exception:  # The suite's own, since `call` wraps the target's. It is not a crash.

@@ -1,10 +1,10 @@
 """Lightning's `Trainer` on default DataLoaders, resuming from `ckpt_path="last"`."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer, seed_everything
@@ -14,6 +14,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
+from mlconform import on_ranks
 from mlconform.contracts.trainer import (
     Adam,
     Arrays,
@@ -26,7 +27,7 @@ from mlconform.contracts.trainer import (
     TrainerAdapter,
 )
 
-from .ranks import in_process_group
+_Value = TypeVar("_Value")
 
 
 class _Linear(nn.Module):
@@ -189,6 +190,10 @@ def _weights(state: Mapping[str, Tensor]) -> Arrays:
     return {names.get(key, key.rpartition(".")[2]): each.numpy() for key, each in state.items()}
 
 
+def _on_replicas(job: Job, function: Callable[[], _Value]) -> _Value:
+    return on_ranks(job.replicas, function)[0] if job.replicas > 1 else function()
+
+
 def _fit(job: Job, folder: Path) -> Trained:
     probe, recorder = _Probe(job), _Recorder()
     trainer = _trainer(job, folder, recorder)
@@ -232,7 +237,7 @@ class LightningTrainer(TrainerAdapter):
     conventions = Conventions(short_window="scaled")
 
     def train(self, job: Job, folder: Path) -> Trained:
-        return in_process_group(job.replicas, functools.partial(_fit, job, folder))
+        return _on_replicas(job, functools.partial(_fit, job, folder))
 
     def checkpoints(self, job: Job, folder: Path) -> Mapping[int, Arrays]:
         states = (torch.load(path, weights_only=True) for path in folder.glob("*.ckpt"))
@@ -244,7 +249,7 @@ class LightningTrainer(TrainerAdapter):
         return saved[max(saved)]
 
     def evaluate(self, job: Job, times: int) -> Evaluated:
-        return in_process_group(job.replicas, functools.partial(_validate, job, times))
+        return _on_replicas(job, functools.partial(_validate, job, times))
 
     def evaluate_checkpoint(self, job: Job, folder: Path) -> Metrics:
         return _validate(job, 1, folder).results[0]

@@ -11,11 +11,11 @@ from mlconform.checking import (
     holds,
     refuses,
     requirement,
+    slow_threads,
 )
 from mlconform.contracts.trainer.harness.kill_points import every_moment
 from mlconform.contracts.trainer.harness.problems import probe
 from mlconform.contracts.trainer.harness.resuming import assert_final_step_saved, in_legs
-from mlconform.contracts.trainer.harness.slow_threads import slow_threads
 from mlconform.contracts.trainer.harness.trainer import Trainer
 
 

@@ -23,10 +23,10 @@ from mlconform.checking import (
     is_close,
     require,
     require_placement,
+    slow_threads,
 )
 from mlconform.contracts.trainer.harness import adapter_results
 from mlconform.contracts.trainer.harness.plots import plotted, weights_plot
-from mlconform.contracts.trainer.harness.slow_threads import slow_threads
 from mlconform.contracts.trainer.job import Job
 from mlconform.contracts.trainer.oracles import training as oracle
 from mlconform.contracts.trainer.protocol import (

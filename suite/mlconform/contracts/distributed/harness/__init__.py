@@ -1,0 +1,1 @@
+"""What the checks drive an adapter with, and judge its ranks by."""

@@ -1,0 +1,1 @@
+"""What one process computes, in float64."""
