@@ -118,7 +118,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        tox: [together, newest-torch, lowest-torch, lowest-tensorflow, lowest-mindspore]
+        tox: [together, newest-torch, example, lowest-torch, lowest-tensorflow, lowest-mindspore]
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6

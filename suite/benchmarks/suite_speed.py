@@ -19,6 +19,7 @@ import psutil
 WORKLOADS = {
     "torch-swa": ("torch", 5),
     "reference": ("tensorflow, torch, torchvision", 1),
+    "reference --component=distributed": ("torch", 1),
     "lightning": ("lightning", 1),
     "keras": ("keras", 1),
     "mlgo": ("tensorflow", 1),
@@ -54,10 +55,10 @@ def main() -> None:
             parser.error(f"choose from {', '.join(WORKLOADS)}")
         modules, rounds = WORKLOADS[target]
         measure("-c", f"import {modules}")  # Warms the disk's cache.
-        imports, runs, statuses = [], [], (0,) if target == "reference" else (0, 1)
+        imports, runs, statuses = [], [], (0,) if target.startswith("reference") else (0, 1)
         for _ in range(rounds):
             imports += [measure("-c", f"import {modules}")[0] for _ in range(IMPORTS_PER_RUN)]
-            runs.append(measure("-m", "mlconform", "run", target, statuses=statuses))
+            runs.append(measure("-m", "mlconform", "run", *target.split(), statuses=statuses))
         unit, seconds = statistics.median(imports), statistics.median(run[0] for run in runs)
         print(
             f"{target}: {seconds:.1f} s, {seconds / unit:.1f} times `import {modules}` "

@@ -54,7 +54,10 @@ def test_the_example_test_suite(project):
 
 @pytest.mark.parametrize(
     "component",
-    [needing("torch" if name in ("ema", "exporter") else "none", name) for name in specs()],
+    [
+        needing("torch" if name in ("distributed", "ema", "exporter") else "none", name)
+        for name in specs()
+    ],
 )
 def test_the_example_adapter(project, component):
     page = f"docs/{component}-adapter.md"

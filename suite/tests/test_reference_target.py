@@ -24,4 +24,5 @@ def test_the_reference_passes_every_requirement(project, target, component):
     assert run.status == 0, run.stdout
     needs_a_gpu = set() if "gpu" in run.verdicts else {"EXP-32"}
     assert run.having("passed") == specs()[component].requirements.keys() - needs_a_gpu
+    assert "Not checked" not in run.stdout
     assert set(run.verdicts.values()) == {"conformant"}

@@ -10,8 +10,8 @@ from mlconform.checking.exceptions import CheckEnded, Hung, Raised
 
 # Of the innermost Python frame. The backward pass waits for the reduction of its gradients.
 _COLLECTIVE = re.compile(
-    r"/distributed/|/comm/|/_ops\.py|in \w*(_run_backward|all_?reduce|all_?gather|reduce_scatter"
-    r"|broadcast|barrier|all_to_all)\w*$"
+    r"/torch/(distributed/|nn/parallel/|_ops\.py)"
+    r"|in \w*(_run_backward|all_?reduce|all_?gather|reduce_scatter|broadcast|barrier)\w*$"
 )
 
 

@@ -1,5 +1,6 @@
 """The checks, and the one job that must work before any of them can mean something."""
 
+import contextlib
 from typing import get_args
 
 from mlconform.checking import (
@@ -30,6 +31,7 @@ def smoke(distributed: Distributed) -> None:
     if not set(LAYOUTS) & set(adapter.capabilities):
         raise ProtocolError(f"Its capabilities name no layout. Choose from {', '.join(LAYOUTS)}.")
     if not distributed.layouts:
-        raise NotOnTheDevice("All of its layouts are in `gpu_only`.")
-    if not distributed.train(distributed.job(distributed.layouts[0], batches=1)).updates:
-        raise ProtocolError("train() never called observer.updated(). Call it on every rank.")
+        raise ProtocolError("All of its layouts are in `gpu_only`. Run it with --device gpu.")
+    with contextlib.suppress(NotOnTheDevice):  # Each case will say so.
+        if not distributed.train(distributed.job(distributed.layouts[0], batches=1)).updates:
+            raise ProtocolError("train() never called observer.updated(). Call it on every rank.")

@@ -13,7 +13,7 @@ HUNG = "hung"
 
 
 def on_two_ranks(function, *arguments, seconds=120):
-    """What `function(rank, *arguments)` returned on each: a value, its exception's text, or HUNG."""
+    """What `function(rank, *arguments)` returned on each: a value, an error's text, or HUNG."""
     with tempfile.TemporaryDirectory() as name:
         folder, start = Path(name), multiprocessing.get_context("fork").Process
         ranks = [start(target=_run, args=(rank, folder, function, arguments)) for rank in (0, 1)]
