@@ -1,5 +1,6 @@
 """Runs on real Gloo ranks. As a script, it writes what each rank saw to FOLDER/RANK.json."""
 
+import dataclasses
 import datetime
 import json
 import os
@@ -104,7 +105,7 @@ def scenarios(folder, rank):
     yield "own folder", ema.latest_checkpoint(folder / f"own {rank}").name
 
     yield from saves_by_one_rank(folder, rank)
-    yield from uneven_data(rank)
+    yield from uneven_data(folder, rank)
     yield from sharding(folder)
 
 
@@ -115,14 +116,20 @@ class SavesOnRank0(ema.Hook):
     def after_epoch(self, runner):
         if runner.rank == 0:
             runner.save(self.path)
+        if self.priority == ema.Priority.CHECKPOINT:
+            dist.barrier()
+
+    def after_run(self, runner):
+        if runner.rank == 0:
+            runner.save(self.path.with_name("after_run.pt"))
 
 
-def plain_runner(model, *hooks, optimizer=None):
+def plain_runner(model, *hooks, optimizer=None, **options):
     def loss(model, batch):
         return model(torch.as_tensor(batch, dtype=torch.float32).reshape(-1, 1)).square().mean()
 
     optimizer = optimizer or torch.optim.Adam(model.parameters(), 0.01)
-    return ema.Runner(model, optimizer, loss, [ema.OptimizerHook(), *hooks])
+    return ema.Runner(model, optimizer, loss, [ema.OptimizerHook(**options), *hooks])
 
 
 def ddp():
@@ -130,7 +137,8 @@ def ddp():
 
 
 def saves_by_one_rank(folder, rank):
-    runner = plain_runner(ddp(), SavesOnRank0(folder / "late.pt", ema.Priority.CHECKPOINT))
+    late = SavesOnRank0(folder / "late.pt", ema.Priority.CHECKPOINT)
+    runner = plain_runner(ddp(), late, ema.CheckpointHook(folder / "beside"))
     runner.fit(loader(rank), 1)
     if rank == 0:
         runner.save(folder / "after.pt")
@@ -138,11 +146,37 @@ def saves_by_one_rank(folder, rank):
     yield "early save", refusal(lambda: early.fit(loader(rank), 1))
 
 
-def uneven_data(rank):
+@dataclasses.dataclass
+class FinishesItsPass:
+    length: int
+    start: int = 0
+    position: int = 0
+
+    def __iter__(self):
+        start, self.start = self.start, 0
+        for position in range(start + 1, self.length + 1):
+            self.position = position
+            yield [1, 2]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.start = state["position"]
+
+
+def uneven_data(folder, rank):
     batches = [[1, 2]] * (2 + rank)
     yield "uneven", refusal(lambda: plain_runner(ddp()).fit(batches, 1))
-    (runner := plain_runner(ddp())).fit(batches, 2, drop_uneven=True)
+    runner = plain_runner(ddp(), accumulate=3, defer_sync=True)
+    runner.fit(batches, 4, drop_uneven=True)
     yield "uneven, dropped", runner.step
+    for epochs in (1, 2):
+        runner = plain_runner(ddp(), ema.CheckpointHook(folder / "uneven"))
+        resume = ema.latest_checkpoint(folder / "uneven")
+        runner.fit(FinishesItsPass(2 + 2 * rank), epochs, resume=resume, drop_uneven=True)
+    yield "uneven, resumed", runner.step
+    yield "timeout", runner.ranks.group._get_backend(torch.device("cpu")).options._timeout.seconds
 
 
 def whole(tensors):

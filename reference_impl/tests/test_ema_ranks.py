@@ -68,9 +68,11 @@ def test_a_process_without_ddp_is_a_run_of_its_own(seen):
 
 
 def test_rank_0_alone_may_save_at_the_end_of_an_epoch_or_of_the_run(folder):
-    late, after = (torch.load(folder / name) for name in ("late.pt", "after.pt"))
+    names = "late.pt", "beside/epoch_1.pt", "after_run.pt", "after.pt"
 
-    assert (late["step"], after["step"], len(late["ranks"]), len(after["ranks"])) == (2, 2, 1, 1)
+    saved = [torch.load(folder / name) for name in names]
+
+    assert [(each["step"], len(each["ranks"])) for each in saved] == [(2, 1)] * 4
 
 
 @pytest.mark.parametrize(
@@ -88,7 +90,11 @@ def test_what_would_go_wrong_is_refused_on_every_rank(seen, scenario, message):
 
 
 def test_surplus_batches_may_be_left_out(seen):
-    assert seen("uneven, dropped") == [4, 4]
+    assert seen("uneven, dropped") == seen("uneven, resumed") == [4, 4]
+
+
+def test_the_runners_own_group_has_the_jobs_timeout(seen):
+    assert seen("timeout") == [120, 120]
 
 
 def test_fsdp1_is_refused_before_its_first_step(seen):

@@ -180,6 +180,21 @@ def test_resumes_within_epochs_give_those_of_the_unbroken_run(tmp_path, source):
     assert list(map(len, parts[:3])) == [1, 2, 1]
 
 
+def test_an_epoch_is_set_up_again_with_the_same_random_numbers(tmp_path):
+    rows = []
+
+    class Shuffles(ema.Hook):
+        def before_epoch(self, runner):
+            rows[:] = torch.randperm(5).add(NOISE.random()).tolist()
+
+    unbroken = fit(lambda: rows, tmp_path / "a", 2, hooks=[Shuffles()])
+
+    hooks = [Shuffles(), IsTerminated(2, 7)]
+    parts = [fit(lambda: rows, tmp_path / "b", 2, seed, hooks) for seed in (0, 7, 8)]
+
+    assert [batch for part in parts for batch in part] == unbroken
+
+
 def test_an_epoch_is_set_up_again_but_keeps_its_hooks_state(tmp_path):
     class Counts(ema.Hook):
         begun, batches = 0, None

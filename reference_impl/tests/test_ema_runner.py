@@ -448,3 +448,35 @@ def test_sigterm_to_the_whole_process_group_ends_in_a_checkpoint(tmp_path):
     status = subprocess.call(command, env=environment, start_new_session=True, timeout=120)
 
     assert (status, files(tmp_path)) == (143, {"epoch_0_step_2.pt"})
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_save_from_any_hook_repeats_no_batch(tmp_path, step):
+    class Saves(Hook):
+        def after_step(self, runner):
+            if runner.step == step:
+                runner.save(tmp_path / "own.pt")
+
+    counting(Saves(), accumulate=2).fit([1.0] * 5, 1)
+
+    (runner := counting(accumulate=2)).fit([1.0] * 5, 2, resume=tmp_path / "own.pt")
+
+    assert (runner.step, runner.model[0].item()) == (6, 6)
+
+
+def test_a_huge_loss_scale_does_not_show_in_the_clipped_gradient():
+    runner = counting(max_norm=1, scaler=torch.amp.GradScaler("cpu", 2.0**70))
+
+    runner.fit([5.0], 1)
+
+    assert runner.model[0].item() == pytest.approx(1)
+
+
+def test_data_may_refuse_to_say_its_length():
+    class Rows(list):
+        def __len__(self):
+            raise NotImplementedError
+
+    (runner := counting()).fit(Rows([1.0, 2.0]), 1)
+
+    assert runner.model[0].item() == 3

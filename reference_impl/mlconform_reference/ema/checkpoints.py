@@ -73,6 +73,7 @@ class CheckpointHook(Hook):
 
     priority = Priority.CHECKPOINT
     saves_checkpoints = True
+    saves_for_all = True
 
     def __init__(
         self,
@@ -129,7 +130,7 @@ class CheckpointHook(Hook):
     def _save(self, runner: Runner, name: str) -> None:
         is_the_last = self._sigterm.is_set()
         path = self._folder / (name if runner.is_sharded else f"{name}.pt")
-        runner.save(path, in_background=self._in_background and not is_the_last, then=self._rotate)
+        runner.save_for_all(path, self._in_background and not is_the_last, then=self._rotate)
         if is_the_last:
             raise SystemExit(termination.STATUS)
 

@@ -36,11 +36,10 @@ class DataState:
         # By id: a cycle with the runner would keep a DDP model's threads alive until the exit.
         self._skip = list(map(id, skip))
         self._has_loaded_a_position = False
-        self.keeps_progress = False
-        """Whether a checkpoint may be written in the middle of an epoch."""
         self.taken = 0
         """The batches of this epoch so far."""
         self._taken_at_last_step = self._passes = 0
+        self._before_the_hooks: Mapping[str, Any] = {}
         self._epochs_start: tuple[dict[str, Any], dict[str, Any]] | None = None
         self._loaded: tuple[dict[str, Any], Mapping[str, Any]] | None = None
 
@@ -74,8 +73,12 @@ class DataState:
             return None
         state, global_states = self._epochs_start
         generators = {path: rng_state.state_of(each) for path, each in self._others().items()}
-        taken = self._taken_at_last_step
-        return state, {"batches": taken, "random": global_states, "generators": generators}
+        return state, {
+            "batches": self._taken_at_last_step,
+            "before_epoch": self._before_the_hooks,
+            "random": global_states,
+            "generators": generators,
+        }
 
     def note_step(self) -> None:
         self._taken_at_last_step = self.taken
@@ -87,7 +90,14 @@ class DataState:
             p: each for p, each in reachable(roots, self._skip) if rng_state.has_own_state(each)
         }
 
-    def set_epoch(self, epoch: int) -> None:
+    def begin_epoch(self, epoch: int) -> None:
+        """Before the hooks set it up. After a load, they draw what they drew the first time."""
+        if self._loaded:
+            rng_state.set_global_states(states := self._loaded[1]["before_epoch"])
+            for path, generator in self._find()[1].items():
+                if path in states:
+                    rng_state.set_state(generator, states[path])
+        self._before_the_hooks = self.generator_states()
         for _, each in reachable({_DATA: self._batches}, self._skip):
             if issubclass(type(each), DistributedSampler):
                 each.set_epoch(epoch)
@@ -128,20 +138,19 @@ class DataState:
         self.taken, batches = 0, self._counted(self._pass())
         if self._loaded:
             self._catch_up(batches, *self._loaded)
-        elif self.keeps_progress:
-            self._epochs_start = self._state_before_a_pass(), rng_state.global_states()
+        elif state := self._state_before_a_pass():
+            self._epochs_start = state, rng_state.global_states()
         self.note_step()
         try:
             yield batches
         finally:
             self._epochs_start = self._loaded = None
 
-    def _state_before_a_pass(self) -> dict[str, Any]:
-        try:
+    def _state_before_a_pass(self) -> dict[str, Any] | None:
+        with contextlib.suppress(Exception):  # A save raises it, and there may be none.
             return copy.deepcopy(self.state_dict())
-        except Exception:
-            if self._passes:
-                raise
+        if self._passes:
+            return None
         # A source may have no state to give until it has been read. Then it starts anew.
         found = self._find()[1].items()
         return {"positions": {}, "generators": {p: rng_state.state_of(each) for p, each in found}}

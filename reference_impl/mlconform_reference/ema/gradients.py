@@ -31,7 +31,7 @@ class Gradients:
         """The sum of this over the ranks counts each element once."""
         if not self._parts:
             return 0.0
-        # In float32 at least, since a scaled gradient's norm overflows in half precision.
+        # In float32 at least, since a norm soon overflows in half precision.
         wide = [part.float() if part.element_size() < 4 else part for part in self._dense()]
         norms = torch._foreach_norm(wide)
         values = torch.stack([norm.to(norms[0].device, torch.float64) for norm in norms]).tolist()

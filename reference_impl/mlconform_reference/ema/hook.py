@@ -26,6 +26,8 @@ class Hook:
     """Whether this hook does the training. If so, it calls `runner.count_step` after each step."""
     saves_checkpoints: bool = False
     """Whether this hook calls `runner.save`. A run that could not resume is then refused early."""
+    saves_for_all: bool = False
+    """Whether it saves only with `runner.save_for_all`, for which the runner prepares nothing."""
 
     @property
     def name(self) -> str:

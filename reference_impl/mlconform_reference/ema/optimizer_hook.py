@@ -91,9 +91,10 @@ class OptimizerHook(Hook):
             self._window.clear()
 
     def _step(self, runner: Runner) -> None:
-        ranks, scale = runner.ranks, self._scaler.get_scale()
+        ranks = runner.ranks
         parameters = (p for group in runner.optimizer.param_groups for p in group["params"])
         gradients = Gradients(parameters, ranks.count)
+        gradients.multiply(1 / self._scaler.get_scale())
         losses, targets, are_finite, squares = ranks.meet(
             Purpose.STEP,
             sum(float(loss) * float(count) for loss, count in self._window),
@@ -102,12 +103,13 @@ class OptimizerHook(Hook):
             gradients.share_of_the_squared_norm() if self._max_norm else 0,
         )
         runner.step_loss = sum(losses) / sum(targets) if any(targets) else math.nan
-        self._adjust_scale(all(are_finite), runner.loss.device)
-        if not all(are_finite):
+        is_finite = all(are_finite) and math.isfinite(sum(squares))
+        self._adjust_scale(is_finite, runner.loss.device)
+        if not is_finite:
             self._report_nonfinite(runner)
             return
         # The reduction has taken the mean over the ranks.
-        factor = self._accumulate * ranks.count / (sum(targets) or 1) / scale
+        factor = self._accumulate * ranks.count / (sum(targets) or 1)
         if self._max_norm and (norm := factor * math.sqrt(sum(squares))) > self._max_norm:
             factor *= self._max_norm / norm
         gradients.multiply(factor)

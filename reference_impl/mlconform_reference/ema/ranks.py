@@ -53,7 +53,10 @@ class Ranks:
             return None
         members = distributed.get_process_group_ranks(self._models_group)
         is_a_part = len(members) < distributed.get_world_size()
-        return distributed.new_group(members, backend="gloo", use_local_synchronization=is_a_part)
+        backend = self._models_group._get_backend(self._models_group._device_types[0])
+        return distributed.new_group(
+            members, backend.options._timeout, "gloo", use_local_synchronization=is_a_part
+        )
 
     def gather(self, value: _Value) -> list[_Value]:
         values = [value] * self.count
@@ -106,6 +109,5 @@ def _astray(purposes: list[Purpose]) -> str:
     other = next(rank for rank, purpose in enumerate(purposes) if purpose is not purposes[0])
     return (
         f"Rank 0 is {purposes[0].value}, while rank {other} is {purposes[other].value}. Give all "
-        "ranks the same hooks. Only a hook whose priority is at least Priority.CHECKPOINT may call "
-        "save() on some ranks alone."
+        "ranks the same hooks, and call save() on all of them."
     )

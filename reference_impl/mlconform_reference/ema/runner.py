@@ -1,16 +1,17 @@
 """A small training loop, whose work is done by hooks."""
 
 import functools
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from mlconform_reference.ema import checkpoint_file, replicas, resuming, run_state, sharding
+from mlconform_reference.ema import checkpoint_file, losses, replicas, resuming, run_state, sharding
 from mlconform_reference.ema.checkpoint_file import CheckpointError
 from mlconform_reference.ema.data_state import DataState
 from mlconform_reference.ema.hook import Hook, Priority
@@ -18,9 +19,6 @@ from mlconform_reference.ema.model_tensors import unwrapped
 from mlconform_reference.ema.ranks import Purpose, Ranks
 from mlconform_reference.ema.saving import Request, Saver
 from mlconform_reference.ema.schedules import checked_count
-
-Loss = torch.Tensor | tuple[torch.Tensor, torch.Tensor | float]
-"""A mean, or a sum and the number of targets in it."""
 
 _END: Any = object()
 
@@ -42,7 +40,7 @@ class Runner:
         self,
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
-        loss: Callable[[nn.Module, Any], Loss],
+        loss: Callable[[nn.Module, Any], losses.Loss],
         hooks: Iterable[Hook],
     ) -> None:
         self.model = model
@@ -57,8 +55,8 @@ class Runner:
         self.metrics: Any = None
         self._compute_loss = loss
         self._inputs = DataState((), {}, ())
-        self._others_at_the_end: list[replicas.Differences] | None = None
-        self._saves_for_all = False
+        self._other_ranks: list[replicas.Differences] | None = None
+        self._may_save_alone = False
         self._validations: list[ExitStack] = []
 
     @functools.cached_property
@@ -102,7 +100,7 @@ class Runner:
         others = {"model": unwrapped(self.model), "loss": self._compute_loss, "validate": validate}
         others |= {f"hooks[{position}]": hook for position, hook in enumerate(self.hooks)}
         self._inputs = DataState(batches, others, skip=[self, self.optimizer])
-        self._others_at_the_end = None
+        self._other_ranks = None
         with ExitStack() as stack:
             has_begun = self._start(stack, resume, resume_data)
             while self.epoch < epochs:
@@ -114,10 +112,10 @@ class Runner:
                     self.metrics = self.validate(validate)
                 self._end_epoch()
             self.wait_for_save()
+            self._let_rank_0_save_alone()
             for hook in self.hooks:
                 hook.after_run(self)
-        if self.ranks.count > 1 and not self.is_sharded:
-            self._others_at_the_end = replicas.differences(self._capture(), self.ranks)
+        self._let_rank_0_save_alone()  # Again, since a hook may have written an average back.
 
     def _start(
         self, stack: ExitStack, resume: str | os.PathLike[str] | None, resume_data: bool
@@ -131,7 +129,8 @@ class Runner:
         for hook in self.hooks:
             hook.before_run(self)
         saves = any(ranks.gather(any(hook.saves_checkpoints for hook in self.hooks)))
-        self._inputs.keeps_progress = saves
+        late_hooks = self._hooks_that(save=True)
+        self._may_save_alone = any(ranks.gather(not all(h.saves_for_all for h in late_hooks)))
         first_start = resuming.first_ranks_generators(self._inputs, ranks)
         with ranks.failing_together():
             run_state.hook_states(self)  # Refuses a clash of names now, not at the first save.
@@ -156,29 +155,32 @@ class Runner:
 
     def _begin_epoch(self) -> None:
         self.model.train()
-        self._inputs.set_epoch(self.epoch)
+        self._inputs.begin_epoch(self.epoch)
         for hook in self.hooks:
             hook.before_epoch(self)
 
     def _train_epoch(self, batches: Iterable[Any], drop_uneven: bool) -> None:
         length = None
-        with suppress(TypeError):  # A DataLoader has the method even if its dataset does not.
-            length = len(batches) if isinstance(batches, Sized) else None
+        with suppress(TypeError, NotImplementedError):
+            length = len(batches)  # type: ignore[arg-type]
         with self._inputs.epoch() as iterator:
-            while self._all_have(batch := next(iterator, _END), drop_uneven):
-                self.is_last_batch = None if length is None else self._inputs.taken >= length
+            while self._all_have(batch := next(iterator, _END), length, drop_uneven):
                 self._train_on(batch)
-        if not self._inputs.taken:
-            raise ValueError(
-                f"Epoch {self.epoch + 1} has no batches. Pass data that is not empty and can be "
-                "iterated once per epoch, such as a DataLoader. If the checkpoint's position is "
-                "the end of the data, pass resume_data=False."
-            )
-        for hook in self.hooks:
-            hook.after_last_batch(self)
+            for _ in iterator:  # A surplus. A source's position must not stay inside this pass.
+                pass
+            if not self._inputs.taken:
+                raise ValueError(
+                    f"Epoch {self.epoch + 1} has no batches. Pass data that is not empty and can "
+                    "be iterated once per epoch, such as a DataLoader. If the checkpoint's "
+                    "position is the end of the data, pass resume_data=False."
+                )
+            for hook in self.hooks:
+                hook.after_last_batch(self)
 
-    def _all_have(self, batch: Any, drop_uneven: bool) -> bool:
-        (have,) = self.ranks.meet(Purpose.BATCH, batch is not _END)
+    def _all_have(self, batch: Any, length: int | None, drop_uneven: bool) -> bool:
+        left = math.nan if length is None else length - self._inputs.taken
+        have, lefts = self.ranks.meet(Purpose.BATCH, batch is not _END, left)
+        self.is_last_batch = None if any(map(math.isnan, lefts)) else min(lefts) <= 0
         if any(have) and not all(have) and not drop_uneven:
             raise ValueError(
                 f"In epoch {self.epoch + 1}, rank {have.index(False)} has no batch left while rank "
@@ -192,7 +194,7 @@ class Runner:
         with ExitStack() as scopes:
             for hook in self.hooks:
                 scopes.enter_context(hook.around_batch(self))
-            self.loss, self.targets = self._mean_and_weight(batch)
+            self.loss, self.targets = self._loss_of(batch)
             for hook in self._hooks_that(save=False):
                 hook.after_batch(self)
         self._saver.raise_any_failure()
@@ -200,12 +202,8 @@ class Runner:
             for hook in self._hooks_that(save=True):
                 hook.after_batch(self)
 
-    def _mean_and_weight(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor | float]:
-        loss = self._compute_loss(self.model, batch)
-        if not isinstance(loss, tuple):
-            return loss, 1
-        total, targets = loss
-        return total / (targets + (targets == 0)), targets
+    def _loss_of(self, batch: Any) -> losses.Weighted:
+        return losses.weighted(self._compute_loss(self.model, batch))
 
     def _hooks_that(self, *, save: bool) -> Sequence[Hook]:
         return [hook for hook in self.hooks if (hook.priority >= Priority.CHECKPOINT) == save]
@@ -213,19 +211,21 @@ class Runner:
     def _end_epoch(self) -> None:
         for hook in self._hooks_that(save=False):
             hook.after_epoch(self)
+        if self._may_save_alone:
+            self._let_rank_0_save_alone()
         with self._joining_saves():
             for hook in self._hooks_that(save=True):
                 hook.after_epoch(self)
+        self._other_ranks = None
 
-    @contextmanager
-    def _joining_saves(self) -> Iterator[None]:
+    def _let_rank_0_save_alone(self) -> None:
+        """Give it what the others hold, since they may wait at a barrier meanwhile."""
+        if self.ranks.count > 1 and not self.is_sharded:
+            self._other_ranks = replicas.differences(self._capture(), self.ranks)
+
+    def _joining_saves(self) -> AbstractContextManager[None]:
         """In the block, one rank may save or stop for all."""
-        with self.ranks.failing_together(lambda: self._saver.take_part(self._capture)):
-            self._saves_for_all = True
-            try:
-                yield
-            finally:
-                self._saves_for_all = False
+        return self.ranks.failing_together(lambda: self._saver.take_part(self._capture))
 
     def count_step(self) -> None:
         """For the hook that steps the optimiser: tell all hooks that the weights have changed."""
@@ -248,21 +248,7 @@ class Runner:
 
     def mean_loss(self, batches: Iterable[Any]) -> float:
         """For `validate`: over the batches of all ranks, which need not have equal numbers."""
-        iterator, last, total, weight = iter(batches), _END, 0.0, 0.0
-        while True:
-            is_own = (batch := next(iterator, _END)) is not _END
-            last = batch if is_own else last
-            have, had = self.ranks.meet(Purpose.EVALUATION, is_own, last is not _END)
-            if not all(had):
-                raise ValueError(f"Rank {had.index(False)} has no batch to evaluate.")
-            if not any(have):
-                break
-            # A forward pass may be a collective, so a rank that is done repeats one uncounted.
-            loss, targets = self._mean_and_weight(last)
-            if is_own:
-                total, weight = total + float(loss) * float(targets), weight + float(targets)
-        totals, weights = self.ranks.meet(Purpose.EVALUATION, total, weight)
-        return sum(totals) / sum(weights) if any(weights) else float("nan")
+        return losses.mean_over_ranks(self._loss_of, batches, self.ranks)
 
     def _enter_validation(self, scopes: ExitStack) -> None:
         for hook in self.hooks:
@@ -279,30 +265,25 @@ class Runner:
             for scopes in self._validations:
                 self._enter_validation(scopes)
 
-    def save(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        in_background: bool = False,
-        then: Callable[[], None] = lambda: None,
-    ) -> None:
+    def save(self, path: str | os.PathLike[str], *, in_background: bool = False) -> None:
         """Write one checkpoint for all ranks, atomically: a file, or a folder if it is sharded.
 
-        All ranks call this. One is enough in a hook whose priority is at least
-        `Priority.CHECKPOINT`, and under DDP rank 0 is enough once `fit` has returned.
+        All ranks call this. Under DDP, rank 0 writes alone in `after_epoch` of a hook whose
+        priority is at least `Priority.CHECKPOINT`, and from `after_run` on.
 
         Args:
             in_background: Return once the state is copied. The next save, and `fit`, wait for it.
-            then: Called on one rank when the checkpoint is whole.
         """
         with self._outside_validation():
-            if self._others_at_the_end is None:
-                request = Request(Path(path), in_background, self._saves_for_all)
-                self._saver.save(self._capture, request, then)
+            if self._other_ranks is None:
+                self._saver.save(self._capture, Request(Path(path), in_background, False))
             elif self.rank == 0:
                 state = run_state.capture(self, self._inputs, consolidates=False)
-                checkpoint_file.write(path, state | {"ranks": self._others_at_the_end})
-                then()
+                checkpoint_file.write(path, state | {"ranks": self._other_ranks})
+
+    def save_for_all(self, path: Path, in_background: bool, then: Callable[[], None]) -> None:
+        """For `CheckpointHook`. Ranks that have not called it join in after their own hooks."""
+        self._saver.save(self._capture, Request(path, in_background, True), then)
 
     def wait_for_save(self) -> None:
         """Until a save in the background is whole. It raises what that raised."""

@@ -35,7 +35,10 @@ class Saver:
         self._copies: dict[object, torch.Tensor] = {}
 
     def save(
-        self, capture: Callable[[], Mapping[str, Any]], request: Request, then: Callable[[], None]
+        self,
+        capture: Callable[[], Mapping[str, Any]],
+        request: Request,
+        then: Callable[[], None] = lambda: None,
     ) -> None:
         """`then` is called when the checkpoint is whole, on the first rank that asked for it."""
         self._ranks.meet(Purpose.SAVE)
@@ -56,7 +59,7 @@ class Saver:
         if len(requests) < self._ranks.count and not all(r.is_for_all for r in requests.values()):
             raise CheckpointError(
                 f"Rank {min(requests)} saves alone, while the others have gone on. Call save() on "
-                "all ranks, or from a hook whose priority is at least Priority.CHECKPOINT."
+                "all ranks."
             )
         self.wait()
         state, path = capture(), requests[min(requests)].path

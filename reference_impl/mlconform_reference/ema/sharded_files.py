@@ -77,7 +77,9 @@ def write(folder: Path, state: Mapping[str, Any], ranks: Ranks) -> None:
     # A new name, so that an earlier checkpoint in this folder stays whole until the last moment.
     inner = folder / ranks.gather(f"shards-{uuid.uuid4().hex[:8]}")[0]
     try:
-        dcp.save(shards, checkpoint_id=inner, process_group=ranks.group)
+        # Copying ahead would use the first GPU, which is the current one of a new thread.
+        writer = dcp.FileSystemWriter(inner, per_thread_copy_ahead=0)
+        dcp.save(shards, storage_writer=writer, process_group=ranks.group)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise CheckpointError(f"Cannot write {folder}. On rank {rank}: {cause}") from None

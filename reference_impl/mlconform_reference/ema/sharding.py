@@ -55,9 +55,10 @@ class Layout(NamedTuple):
         return [axis for axis, each in enumerate(self.placements) if not each.is_replicate()]
 
     def around(self, part: torch.Tensor) -> torch.Tensor:
-        whole: torch.Tensor = _dtensors().DTensor.from_local(
-            part, self.mesh, self.placements, shape=self.shape, stride=self.stride
-        )
+        """`part` stays where it is. `from_local` would move it to the mesh's device."""
+        kind, sizes = _dtensors().DTensor, {"shape": self.shape, "stride": self.stride}
+        hollow = kind.from_local(part.to("meta"), self.mesh, self.placements, **sizes)
+        whole: torch.Tensor = kind(part, hollow._spec, requires_grad=False)
         return whole
 
     def spread(self, tensor: Any) -> torch.Tensor:
