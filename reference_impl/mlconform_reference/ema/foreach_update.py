@@ -141,8 +141,8 @@ class ForeachBlender:
         for pair in sorted(pairs, key=lambda pair: pair.average.numel()):
             average, live = pair.average, tensors[pair.position]
             kinds = average.dtype, average.device, live.dtype, live.device
-            is_short = average.dim() == 1 and 0 < len(average) <= _SHORT_VECTOR and not pair.copied
-            groups[pair.copied, pair.guarded, is_short, *kinds].append(pair)
+            short = average.dim() == 1 and 0 < len(average) <= _SHORT_VECTOR and not pair.copied
+            groups[pair.copied, pair.guarded, short, *kinds].append(pair)
 
         self.pairs: list[Pair] = []
         """As given, except that a guarded or short average has moved to other memory."""

@@ -73,7 +73,7 @@ class Ranks:
             )
         elif waiting:
             heading += " All ranks wait, so they are probably in different collectives."
-        advice = "If it is only slow, raise --timeout."
+        advice = "If it is only slow, raise --timeout. Idle ranks get a quarter of that."
         raise Hung("\n".join([f"{heading} {advice}", *map(str, self.each)]))
 
     def values(self) -> list[Any]:

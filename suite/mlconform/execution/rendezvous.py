@@ -13,12 +13,23 @@ _HOST = "127.0.0.1"
 @contextlib.contextmanager
 def rendezvous(count: int) -> Iterator[list[dict[str, str]]]:
     """The variables of each rank. They hold while the block lasts."""
-    with socket.create_server((_HOST, 0), backlog=socket.SOMAXCONN) as listener:
-        port, store = listener.getsockname()[1], None
+    with socket.socket() as holder:
+        # Until it listens, this keeps other jobs from the port and lets rank 0 bind it too.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((_HOST, 0))
+        port, store = holder.getsockname()[1], None
         # As torchrun's agent does. Left to itself, rank 0 would listen on every interface.
         if serve := getattr(sys.modules.get("torch.distributed"), "TCPStore", None):
-            options = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+            holder.listen(socket.SOMAXCONN)
+            options = {"wait_for_workers": False, "master_listen_fd": holder.detach()}
             store = serve(_HOST, port, is_master=True, **options)
+        try:
+            yield _variables(count, port, has_store=store is not None)
+        finally:
+            del store
+
+
+def _variables(count: int, port: int, *, has_store: bool) -> list[dict[str, str]]:
     shared = {
         "MASTER_ADDR": _HOST,
         "MASTER_PORT": port,
@@ -28,15 +39,12 @@ def rendezvous(count: int) -> Iterator[list[dict[str, str]]]:
         "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": 0,
-        "TORCHELASTIC_USE_AGENT_STORE": store is not None,
+        "TORCHELASTIC_USE_AGENT_STORE": has_store,
         **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
         "OMP_NUM_THREADS": 1,
     }
     own = (dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank) for rank in range(count))
-    try:
-        yield [{name: str(value) for name, value in (shared | each).items()} for each in own]
-    finally:
-        del store
+    return [{name: str(value) for name, value in (shared | each).items()} for each in own]
 
 
 def join(variables: dict[str, str]) -> None:

@@ -73,7 +73,10 @@ class Job:
     optimizer: Sgd | AdamW = Sgd()
     rate: float = 0.1
     schedule: tuple[float, ...] = ()
-    """A factor of `rate` for each update, from the first. The last one holds for ever."""
+    """A factor of `rate` for each update, from the first. The last one holds for ever.
+
+    No job has both a schedule and a skipped update.
+    """
     accumulate: int = 1
     defer_sync: bool = False
     """Reduce the gradients only once per update, as with DDP's `no_sync`."""
@@ -84,19 +87,24 @@ class Job:
     has_unused_parameters: bool = False
     """Some batches do not use the branch. Tell the framework so, if its manual asks for that."""
     seed: int = 0
-    """What the user seeds this rank with. It is the same on all ranks, except in one case."""
+    """What the user seeds this rank with. It is the same on all ranks, except in DIST-11."""
     shuffle_seed: int | None = None
     """Set if the rows are to be shuffled. It is the same on all ranks."""
     stream: bool = False
     """Give the framework an iterable without a length."""
     loader_workers: int = 0
+    """Processes that load each rank's data."""
     save_every: int | None = None
     """Resume from the folder's newest checkpoint, if there is one, and save every so many updates.
 
-    Without the capability `resume_data`, those are ends of epochs. Further saves do no harm.
+    Without the capability `resume_data`, those are ends of epochs. Further saves do no harm,
+    and old checkpoints may be deleted. On other ranks or in another layout, a resume may go on
+    with any rows, or raise.
     """
     async_save: bool = False
+    """Write in the background, and wait for that before returning."""
     save_on_signal: bool = False
+    """At SIGTERM, save and exit."""
     consolidate: bool = False
     """Have the framework put the trained weights together, as for an export."""
     average: float | None = None

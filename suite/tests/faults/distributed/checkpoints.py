@@ -44,7 +44,7 @@ class RestartsTheScheduleOfAShardedOptimiser(Toy):
         return dataclasses.replace(state, scheduled=0) if parts > 1 else state
 
 
-@fault("DIST-17", "epoch-end", "stream")
+@fault("DIST-17", "epoch-end", "stream-later-epoch")
 class GivesAllRanksTheFirstOnesGenerator(Toy):
     def restored(self, parts, states):
         return dataclasses.replace(super().restored(parts, states), random=states[0].random)
@@ -56,7 +56,7 @@ class StartsTheEpochAgain(Toy):
         return dataclasses.replace(super().restored(parts, states), position=0)
 
 
-@fault("DIST-17", "later-epoch")
+@fault("DIST-17", "mid-epoch", "later-epoch")
 class CountsThePositionFromTheLastResume(Toy):
     skipped = 0
 

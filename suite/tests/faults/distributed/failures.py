@@ -6,7 +6,7 @@ from mlconform.contracts.distributed import Trained
 from toys.distributed import Toy
 
 
-@fault("DIST-13", hangs=True)
+@fault("DIST-13", "stream", hangs=True)
 class TrainsOnAllOfItsOwnBatches(Toy):
     def as_many_as_all(self, batches):
         return batches

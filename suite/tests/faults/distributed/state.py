@@ -30,14 +30,14 @@ class RestartsTheAverageFromTheWeights(Toy):
         return dataclasses.replace(state, average={n: w.copy() for n, w in state.weights.items()})
 
 
-@fault("DIST-23")
+@fault("DIST-23", "default")
 class StepsTheOptimiserToSaveIt(Toy):
     def snapshot(self):
         self.state.steps += 1
         return super().snapshot()
 
 
-@fault("DIST-23")
+@fault("DIST-23", "default")
 class DrawsANameForEachSave(Toy):
     def snapshot(self):
         self.state.random.random()

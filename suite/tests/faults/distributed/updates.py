@@ -94,6 +94,8 @@ class ClipsByItsOwnShard(Toy):
 
 @fault("DIST-06")
 class CountsEachReplica(Toy):
+    """ByteDance-Seed/VeOmni#184"""
+
     capabilities = ("hybrid_sharded", *FEATURES)
 
     def norm(self, own):

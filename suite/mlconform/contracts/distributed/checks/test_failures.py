@@ -1,5 +1,6 @@
 """A job ends when one of its ranks does."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from mlconform.checking import Device, Violation, assert_identical, case, require, requirement
@@ -11,7 +12,7 @@ from mlconform.contracts.distributed.harness.resuming import NEVER, history_of
 from mlconform.contracts.distributed.job import Job, Layout
 
 
-@requirement("DIST-13", seconds=3)
+@requirement("DIST-13", case("stream", needs=["stream"]), seconds=3)
 def test_ends_with_unequal_numbers_of_batches(distributed: Distributed, device: Device) -> None:
     def check(layout: Layout) -> None:
         job = distributed.job(layout, stream=True, batches=2)
@@ -29,6 +30,16 @@ def test_ends_with_unequal_numbers_of_batches(distributed: Distributed, device: 
 
     layouts = (each for each in distributed.outer_layouts if each != "tensor_parallel")
     distributed.on_each(layouts, check)
+
+
+@requirement("DIST-13", case("evaluation", needs=["evaluate"]))
+def test_ends_an_uneven_evaluation(distributed: Distributed, device: Device) -> None:
+    job = distributed.job(distributed.outer_layouts[-1], batches=1)
+    validation = problems.rows(job.batch_size * job.data_ranks + 1, seed=2)
+    ranks = distributed.start(replace(job, validation=validation), outlive=True).ranks
+    ranks.require_an_end(f", in the evaluation of {len(validation)} rows in batches of 2")
+    if ranks.first_failed:
+        distributed.train(job)
 
 
 def require_the_failure(run: Run, failure: Failure) -> None:

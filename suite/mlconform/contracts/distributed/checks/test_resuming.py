@@ -46,55 +46,60 @@ def test_resumes_the_loss_scale(distributed: Distributed, device: Device) -> Non
     # A whole epoch overflows, so that saves are at its ends whether or not skips are counted.
     unbroken = history.begin(job, Plan(overflows=[1, 2], killed_after=6))
     run, start = history.resume(job, Plan(killed_after=2), saved=4)
-    first, due = (unbroken.updates[number][0].loss_gradients for number in (0, start))
-    if first == due:
+    first, *_, later = unbroken.updates[: start + 1]
+    if first[0].loss_gradients == later[0].loss_gradients:
         raise NotApplicable("Its loss scale is the same after two overflows.")
     for rank, own in enumerate(run.updates[0]):
-        if own.loss_gradients != (due := unbroken.updates[start][rank].loss_gradients):
+        if own.loss_gradients != (due := later[rank].loss_gradients):
             raise Violation(
                 f"the scaled gradient of the loss on rank {rank}, having resumed from update "
                 f"{start}: got {own.loss_gradients[0]:g}, expected {due[0]:g}"
             )
 
 
+@requirement("DIST-16", case("many-saves"))
+def test_resumes_from_the_newest_of_many(distributed: Distributed, device: Device) -> None:
+    # Old ones may be deleted on the way, and the number gains a digit.
+    job = distributed.job(distributed.layouts[0], batches=1, epochs=13, save_every=1, rate=0.03)
+    history = history_of(distributed)
+    history.begin(job, Plan(killed_after=12))
+    history.resume(job, Plan(), saved=11)
+
+
 def assert_same_batches(run: Run, unbroken: Run, start: int) -> None:
-    for number, (update, due) in enumerate(
-        zip(run.updates, unbroken.updates[start:], strict=False)
-    ):
+    pairs = zip(run.updates, unbroken.updates[start:], strict=False)
+    for number, (update, due) in enumerate(pairs, start + 1):
         for rank, (own, expected) in enumerate(zip(update, due, strict=True)):
             for what, field in (("rows", "rows"), ("random number", "draw")):
                 got, want = (getattr(each.batches[0], field) for each in (own, expected))
                 if got != want:
                     raise Violation(
-                        f"the {what} of rank {rank} in update {start + number + 1}, having resumed "
-                        f"from update {start} with 4 in an epoch: got {got}, expected {want}"
+                        f"the {what} of rank {rank} in update {number}, having resumed from update "
+                        f"{start}: got {got}, expected {want}\n"
+                        f"The job was {problems.described(run.job)}."
                     )
 
 
 @requirement(
     "DIST-17",
-    case("epoch-end", interval=4, resumes=1, stream=False),
-    case("mid-epoch", interval=2, resumes=1, stream=False),
-    case("later-epoch", interval=5, resumes=2, stream=False),
-    case("stream", needs=["stream"], interval=5, resumes=1, stream=True),
+    case("epoch-end", interval=5, resumes=1, stream=False),
+    case("mid-epoch", interval=2, resumes=2, stream=False),
+    case("later-epoch", interval=6, resumes=2, stream=False),
+    case("stream", needs=["stream"], interval=2, resumes=2, stream=True),
+    case("stream-later-epoch", needs=["stream"], interval=6, resumes=1, stream=True),
     seconds=2,
 )
 def test_resumes_the_data(
     distributed: Distributed, device: Device, interval: int, resumes: int, stream: bool
 ) -> None:
+    layout = distributed.outer_layouts[-1 if interval == 2 and not stream else 0]
+    job = distributed.job(layout, batches=5, epochs=2 + interval * resumes // 5, rate=0.03)
     seed = 3 if distributed.has("shuffle") and not stream else None
-    settings: dict[str, Any] = {
-        "save_every": interval,
-        "stream": stream,
-        "shuffle_seed": seed,
-        "seed": 3,
-    }
-    layout = distributed.outer_layouts[-1 if interval == 2 else 0]
-    job = distributed.job(layout, batches=4, epochs=2 + interval * resumes // 4, **settings)
+    job = replace(job, save_every=interval, stream=stream, shuffle_seed=seed, seed=3)
     unbroken = distributed.train(job, plan=Plan(reads_weights=False))
     history = history_of(distributed)
     first = history.begin(job, Plan(killed_after=interval + 1))
-    if any(first.batches(0)[n] != unbroken.batches(0)[n] for n in range(interval)):
+    if first.batches(0)[:interval] != unbroken.batches(0)[:interval]:
         raise NotApplicable("Two runs with one seed differ, even without a resume.")
     for count in range(1, resumes + 1):
         plan = Plan(killed_after=interval + 1) if count < resumes else Plan()

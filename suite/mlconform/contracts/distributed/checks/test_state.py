@@ -68,13 +68,22 @@ def test_resumes_the_average(distributed: Distributed, device: Device) -> None:
     distributed.on_each(distributed.outer_layouts, check)
 
 
-@requirement("DIST-23", seconds=3)
-def test_reading_and_saving_change_nothing(distributed: Distributed, device: Device) -> None:
+@requirement(
+    "DIST-23",
+    case("default", overflows=[]),
+    case("before-the-first-step", needs=["checkpoint", "loss_scaling"], overflows=[1]),
+    seconds=3,
+)
+def test_reading_and_saving_change_nothing(
+    distributed: Distributed, device: Device, overflows: list[int]
+) -> None:
     def check(layout: Layout) -> None:
         job = distributed.job(layout, batches=1, epochs=3, **problems.ADAMW)
-        alone = distributed.train(job, plan=Plan(reads_weights=False))
+        job = replace(job, loss_scale=problems.LOSS_SCALE if overflows else None)
+        alone = distributed.train(job, plan=Plan(reads_weights=False, overflows=overflows))
         saves = distributed.has("checkpoint")
-        watched = distributed.train(replace(job, save_every=1) if saves else job)
+        job = replace(job, save_every=1 if saves else None)
+        watched = distributed.train(job, plan=Plan(overflows=overflows))
         how = f"when its state was read{' and saved' * saves} after each update"
         for one, other in zip(watched.ranks.each, alone.ranks.each, strict=True):
             when = f"on rank {one.number} in the end, {how}"
@@ -88,7 +97,7 @@ def test_reading_and_saving_change_nothing(distributed: Distributed, device: Dev
                     f"expected {due_batches}"
                 )
 
-    distributed.on_each(distributed.outer_layouts, check)
+    distributed.on_each(distributed.outer_layouts[: 1 if overflows else None], check)
 
 
 @requirement("DIST-24", seconds=3)

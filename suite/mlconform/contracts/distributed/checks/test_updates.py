@@ -221,18 +221,22 @@ def test_reports_the_whole_batchs_loss(distributed: Distributed, device: Device)
         _assert_logged(update[0].loss, due, f"that rank 0 reports for update {number}")
 
 
-@requirement("DIST-10", case("evaluation", needs=["evaluate"]), seconds=2)
-def test_evaluates_each_example_once(distributed: Distributed, device: Device) -> None:
+@requirement(
+    "DIST-10",
+    case("evaluation", needs=["evaluate"], rows=5),
+    case("even-evaluation", needs=["evaluate"], rows=8),
+    seconds=2,
+)
+def test_evaluates_each_example_once(distributed: Distributed, device: Device, rows: int) -> None:
     def check(layout: Layout) -> None:
-        # On two ranks, one has a batch more.
-        validation = problems.rows(5, seed=2)
+        validation = problems.rows(rows, seed=2)
         job = distributed.job(layout, batches=1, validation=validation)
         trained = distributed.train(job).ranks.each[0].value
         require(trained.evaluation is not None, "rank 0 returns Trained.evaluation")
         due, _ = loss_and_gradients(trained.weights, validation, range(len(validation)))
-        _assert_logged(trained.evaluation, due, f"of 5 validation rows on {job.ranks} ranks")
+        _assert_logged(trained.evaluation, due, f"of {rows} validation rows on {job.ranks} ranks")
 
-    distributed.on_each(distributed.outer_layouts, check)
+    distributed.on_each(distributed.outer_layouts[: None if rows % 2 else 1], check)
 
 
 def _assert_logged(got: float | None, due: float, when: str) -> None:

@@ -73,4 +73,6 @@ def described(job: Job) -> str:
         if name not in plain and value != getattr(unset, name)
     ]
     words = [type(job.optimizer).__name__, *["a schedule"] * bool(job.schedule), *settings]
-    return f"{job.layout} on {job.ranks} rank(s), {len(job.train)} rows, {', '.join(words)}"
+    words += [f"{len(job.validation)} validation rows"] if job.validation else []
+    data = f"{len(job.train)} rows in {job.batches_per_epoch} batch(es) per rank"
+    return f"{job.layout} on {job.ranks} rank(s), {data}, {', '.join(words)}"

@@ -11,7 +11,7 @@ import numpy as np
 from mlconform.checking import NotApplicable, Violation
 from mlconform.contracts.distributed.harness.distributed import Distributed
 from mlconform.contracts.distributed.harness.observer import Plan
-from mlconform.contracts.distributed.harness.problems import restarted
+from mlconform.contracts.distributed.harness.problems import described, restarted
 from mlconform.contracts.distributed.harness.records import Run
 from mlconform.contracts.distributed.harness.whole_runs import assert_follows, states_of
 from mlconform.contracts.distributed.job import Job
@@ -52,10 +52,14 @@ class History:
 
     def judge(self, run: Run, *, saved: int, how: str = "") -> int:
         if not run.updates:
-            raise Violation(f"updates after a resume from update {saved}{how}: got none")
+            raise Violation(
+                f"the updates of the run that was to resume from update {saved}{how}: got 0, "
+                f"expected more\nThe job was {described(run.job)}."
+            )
         if self._gap(run, State.initial(run.job.weights)) <= TOLERANCE:
             raise StartedAnew(
-                f"the run that was to resume from update {saved}{how} started from nothing"
+                f"the update from which it resumed{how}: got none, since it started from its "
+                f"initial weights, expected {saved}"
             )
         # The latest of equals, since a skipped update changes nothing.
         start = min(reversed(self.states), key=lambda state: self._gap(run, state))

@@ -1,4 +1,5 @@
 import torch
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -22,3 +23,13 @@ def test_dist_05_each_rank_has_the_same_weight():
         return model.weight.grad.full_tensor().item()
 
     assert on_two_ranks(gradient) == [3, 3]
+
+
+def test_dist_23_reading_a_new_optimisers_state_takes_a_step():
+    def steps(rank):
+        model = fully_shard(weight(), mesh=init_device_mesh("cpu", (2,)))
+        optimizer = torch.optim.AdamW(model.parameters())
+        get_optimizer_state_dict(model, optimizer)
+        return [state["step"].item() for state in optimizer.state.values()]
+
+    assert on_two_ranks(steps) == [[1], [1]]
