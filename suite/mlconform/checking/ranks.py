@@ -15,7 +15,7 @@ _COLLECTIVE = re.compile(
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Rank:
     number: int
     notes: list[Any] = field(default_factory=list)
@@ -79,8 +79,12 @@ class Ranks:
     def values(self) -> list[Any]:
         """What each rank returned. Otherwise it raises as the first failure did."""
         if (first := self.first_failed) and first.error:
-            others = (rank for rank in self.each if rank is not first)
-            raise type(first.error)("\n".join(map(str, [first, *others])))
+            others = [rank for rank in self.each if rank is not first]
+            alike = [rank for rank in others if str(rank.error) == str(first.error)]
+            lines = [str(first), *(str(rank) for rank in others if rank not in alike)]
+            if alike:
+                lines[0] = lines[0].replace(":", f", like {_named(alike)}:", 1)
+            raise type(first.error)("\n".join(lines))
         self.require_an_end()
         return [rank.value for rank in self.each]
 
