@@ -1,5 +1,6 @@
 """Every call from a check into an adapter passes through here."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -73,7 +74,8 @@ def call(
     function: Callable[_Arguments, _Value], *args: _Arguments.args, **kwargs: _Arguments.kwargs
 ) -> _Value:
     """Call the code under test, which answers for any exception."""
-    name = f"{getattr(function, '__name__', function)}()"
+    named = function.func if isinstance(function, functools.partial) else function
+    name = f"{getattr(named, '__name__', named)}()"
     try:
         with ending_forked_children():
             return function(*args, **kwargs)

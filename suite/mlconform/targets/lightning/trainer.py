@@ -1,6 +1,7 @@
 """Lightning's `Trainer` on default DataLoaders, resuming from `ckpt_path="last"`."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -131,7 +132,8 @@ def _train_loader(job: Job) -> DataLoader[Any]:
     size, shuffle = job.batch_size // job.replicas, job.shuffle_buffer > 0
     if job.replicas > 1 and not shuffle:
         # As documented, the sampler that Lightning adds always shuffles the training data.
-        return DataLoader(rows, size, sampler=DistributedSampler(rows, shuffle=False))
+        rank = int(os.environ["RANK"])
+        return DataLoader(rows, size, sampler=DistributedSampler(rows, job.replicas, rank, False))
     return DataLoader(rows, size, shuffle)
 
 
