@@ -72,7 +72,7 @@ class UpdatesWithGradientsOn(PerTensor):
 class ClonesWithoutDetaching(ModelEma):
     def __init__(self, model, *args, **kwargs):
         super().__init__(model, *args, **kwargs)
-        self._average |= {name: tensor.clone() for name, tensor in model.named_parameters()}
+        self._first_weights = [tensor.clone() for tensor in model.parameters()]
 
 
 @fault("EMA-18", *WRAPPERS, *(f"{wrapper}-later" for wrapper in WRAPPERS))
