@@ -26,6 +26,11 @@ def pytest_addoption(parser):
         metavar="NAME",
         help="in test_real_targets.py, run this target in place of the quick ones",
     )
+    parser.addoption(
+        "--other-backends",
+        action="store_true",
+        help="in test_reference_target.py, run the targets reference-* in place of reference",
+    )
 
 
 def pytest_configure(config):

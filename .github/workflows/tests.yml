@@ -38,6 +38,7 @@ jobs:
           - { tox: torch, python: "3.11" }
           - { tox: tensorflow, python: "3.11" }
           - { tox: mindspore, python: "3.11" }
+          - { tox: backends, python: "3.11" }
     env:
       MLCONFORM_REQUIRE_CHROMIUM: 1
       MLCONFORM_REQUIRE_CLANG: 1

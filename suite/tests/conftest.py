@@ -109,7 +109,7 @@ def project(tmp_path_factory):
 def check(tmp_path, monkeypatch):
     """Run the contracts on an adapter in this process, which imports torch once for all."""
 
-    def check(adapter, *arguments):
+    def check(adapter, *arguments, files=()):
         # Ranks are forked from a runner's parent, and would each be a new interpreter without one.
         isolation = [] if adapter.component == "distributed" else ["in-process"]
         module = types.ModuleType("under_test")
@@ -124,7 +124,11 @@ def check(tmp_path, monkeypatch):
         status = pytest.main(
             [
                 *("-q", "--tb=no", "--disable-plugin-autoload", "-p", "no:cacheprovider"),
-                *("-p", "no:unraisableexception", str(contracts()[adapter.component].folder)),
+                *(
+                    "-p",
+                    "no:unraisableexception",
+                    *(files or [str(contracts()[adapter.component].folder)]),
+                ),
                 *(f"--mlconform-{option}" for option in options),
                 *arguments,
             ]

@@ -1,8 +1,10 @@
 """Every case of every requirement can fail, by its own assertion."""
 
+import inspect
+
 from faults import faults_of
 from frameworks import needing
-from mlconform.core.checks import cases_of
+from mlconform.core.checks import cases_of, checks_of
 from mlconform.core.spec import specs
 
 # These contracts have faults in the reference. The others' are in toys.
@@ -51,7 +53,12 @@ def test_fault_is_caught(check, fault):
     # In this process the time limit only sets how long a stall is waited for.
     seconds = 16 if fault.adapter.component == "collector" else 40
     options = ["strict", f"timeout={seconds}", f"requirement={fault.requirement}"]
-    run = check(fault.adapter, *(f"--mlconform-{option}" for option in options), only(fault))
+    # Collecting the whole contract would take longer than most of these checks.
+    checks = (
+        c for c in checks_of(fault.adapter.component) if c.requirement.id == fault.requirement
+    )
+    files = sorted({inspect.getfile(inspect.unwrap(each.function)) for each in checks})
+    run = check(fault.adapter, *(f"--mlconform-{o}" for o in options), only(fault), files=files)
 
     cases = [case for result in run.report["results"] for case in result["cases"]]
     # An exception would only show that the fault is badly written.

@@ -12,7 +12,7 @@ from manual import ROOT, blocks, text_of
 
 ENVIRONMENT = {
     name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST"))
-}
+} | {"PIP_COMPILE": "false"}
 OWN_SETTINGS = """
 [tool.pytest.ini_options]
 python_files = "check_*.py"

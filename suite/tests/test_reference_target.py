@@ -1,21 +1,21 @@
 """The reference passes every case of every contract."""
 
-import pytest
-
 from frameworks import needing
 from mlconform.core.spec import specs
 from mlconform.core.targets import target_folders
 
 
-@pytest.mark.parametrize(
-    ("target", "component"),
-    [
+def pytest_generate_tests(metafunc):
+    has_backends = metafunc.config.getoption("other_backends")
+    runs = [
         needing(part.framework, target, component, id=f"{target.name}-{component}")
         for target in target_folders().values()
-        if not target.is_real
+        if not target.is_real and (target.name != "reference") == has_backends
         for component, part in target.components.items()
-    ],
-)
+    ]
+    metafunc.parametrize(("target", "component"), runs)
+
+
 def test_the_reference_passes_every_requirement(project, target, component):
     project.environment |= target.tests.environment
 
