@@ -27,7 +27,8 @@ def _heed_a_stop(frame: object, event: str, function: object) -> None:
 
 
 @contextmanager
-def slow_threads() -> Iterator[None]:
+def slow_threads(*, holds: bool = True) -> Iterator[None]:
+    """Without `holds`, they only stand still as soon as their process is told to."""
     caller = time.pthread_getcpuclockid(threading.get_ident())
     status = Path(f"/proc/self/task/{threading.get_native_id()}/status")
     has_left, before = threading.Event(), threading.getprofile()
@@ -42,7 +43,7 @@ def slow_threads() -> Iterator[None]:
             if "State:\tS" in status.read_text() and time.clock_gettime_ns(caller) == used:
                 return
 
-    threading.setprofile(hold)
+    threading.setprofile(hold if holds else _heed_a_stop)
     try:
         yield
     finally:

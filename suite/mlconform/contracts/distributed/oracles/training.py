@@ -11,7 +11,7 @@ from mlconform.contracts.distributed.job import TIED, AdamW, Job
 from mlconform.contracts.distributed.oracles.probe_model import loss_and_gradients
 
 TOLERANCE = 1e-4
-"""For weights near 1, after a dozen updates in float32. They are off by less than a tenth of it."""
+"""For weights near 1, after a dozen updates in float32."""
 
 
 @dataclass(frozen=True)

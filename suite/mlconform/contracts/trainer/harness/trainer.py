@@ -220,5 +220,5 @@ def second_process(
 
 def train_once(adapter: TrainerAdapter, job: Job, folder: Path) -> Trained:
     """What a child process is asked to do."""
-    with Trainer(adapter) as trainer:
+    with Trainer(adapter) as trainer, slow_threads(holds=False):
         return trainer.train(job, folder)
