@@ -211,6 +211,11 @@ def sharding(folder):
     fully_shard(model, mesh=mesh)
     yield "sharded later", refusal(earlier.update)
 
+    runner = plain_runner(network())
+    ranks = [runner.rank]
+    runner.model = nn.parallel.DistributedDataParallel(runner.model)
+    yield "wrapped later", [*ranks, runner.rank]
+
 
 def join(folder, rank, count):
     store = dist.FileStore(str(folder / f"store of {count}"), count)

@@ -41,6 +41,10 @@ def test_each_rank_resumes_with_its_own_generators_data_buffers_and_hooks(seen, 
     assert all(first["unbroken"][part] != second["unbroken"][part] for part in first["unbroken"])
 
 
+def test_a_model_may_be_wrapped_after_the_runner_was_asked_for_its_rank(seen):
+    assert seen("wrapped later") == [[0, 0], [0, 1]]
+
+
 def test_replicas_are_stored_once(folder):
     (differences,) = torch.load(folder / "loader/epoch_4.pt", weights_only=True)["ranks"]
 

@@ -46,6 +46,9 @@ class Ranks:
         self.rank: int = self._models_group.rank() if self._models_group else 0
         self.count: int = self._models_group.size() if self._models_group else 1
 
+    def are_those_of(self, model: nn.Module) -> bool:
+        return _group_of(model) is self._models_group
+
     @functools.cached_property
     def group(self) -> Any:
         """On the CPU and apart from the model's, so that it waits for no GPU."""

@@ -1,6 +1,5 @@
 """A small training loop, whose work is done by hooks."""
 
-import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -58,14 +57,20 @@ class Runner:
         self._other_ranks: list[replicas.Differences] | None = None
         self._may_save_alone = False
         self._validations: list[ExitStack] = []
+        self._last_saver = Saver(Ranks(model))
+        self._is_running = False
 
-    @functools.cached_property
+    @property
     def ranks(self) -> Ranks:
-        return Ranks(self.model)
+        return self._saver.ranks
 
-    @functools.cached_property
+    @property
     def _saver(self) -> Saver:
-        return Saver(self.ranks)
+        """Until a run starts, the model may still be wrapped or sharded."""
+        if not self._is_running and not self._last_saver.ranks.are_those_of(self.model):
+            self._last_saver.close()
+            self._last_saver = Saver(Ranks(self.model))
+        return self._last_saver
 
     @property
     def rank(self) -> int:
@@ -122,6 +127,8 @@ class Runner:
     ) -> bool:
         """Returns whether the run is in the middle of an epoch."""
         ranks, has_begun = self.ranks, False
+        self._is_running = True
+        stack.callback(setattr, self, "_is_running", False)
         with ranks.failing_together():
             for hook in self.hooks:
                 stack.enter_context(hook.around_run(self))

@@ -27,7 +27,7 @@ def has_shards(state: object) -> bool:
 
 class Saver:
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
+        self.ranks = ranks
         # A group serves one thread.
         self._writing_ranks = copy.copy(ranks)
         vars(self._writing_ranks).pop("group", None)
@@ -41,7 +41,7 @@ class Saver:
         then: Callable[[], None] = lambda: None,
     ) -> None:
         """`then` is called when the checkpoint is whole, on the first rank that asked for it."""
-        self._ranks.meet(Purpose.SAVE)
+        self.ranks.meet(Purpose.SAVE)
         self.take_part(capture, request, then)
 
     def take_part(
@@ -50,13 +50,13 @@ class Saver:
         own: Request | None = None,
         then: Callable[[], None] = lambda: None,
     ) -> None:
-        requests = {rank: each for rank, each in enumerate(self._ranks.gather(own)) if each}
+        requests = {rank: each for rank, each in enumerate(self.ranks.gather(own)) if each}
         if len(paths := {str(each.path) for each in requests.values()}) > 1:
             raise CheckpointError(
                 f"The ranks save to different places: {', '.join(sorted(paths))}. One checkpoint "
                 "holds them all, so give them the same."
             )
-        if len(requests) < self._ranks.count and not all(r.is_for_all for r in requests.values()):
+        if len(requests) < self.ranks.count and not all(r.is_for_all for r in requests.values()):
             raise CheckpointError(
                 f"Rank {min(requests)} saves alone, while the others have gone on. Call save() on "
                 "all ranks."
@@ -76,7 +76,7 @@ class Saver:
             self._pending = executor.submit(write, self._writing_ranks)
             executor.shutdown(wait=False)
         else:
-            write(self._ranks)
+            write(self.ranks)
 
     def wait(self) -> None:
         """Until the last save is whole. It raises what that raised."""
