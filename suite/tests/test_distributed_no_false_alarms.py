@@ -68,6 +68,19 @@ class ActsOnSigtermAfterADelay(Toy):
         signal.signal(signal.SIGTERM, lambda *_: timer.start())
 
 
+class CompletesASaveAtTheNext(Toy):
+    written = None
+
+    def write(self, path, content):
+        self.written = path
+        path.with_suffix(".partial").write_bytes(content)
+
+    def wait(self):
+        super().wait()
+        if path := vars(self).pop("written", None):
+            path.with_suffix(".partial").replace(path)
+
+
 class StoresTheTiedTensorOnce(Toy):
     def consolidated(self):
         return {n: each for n, each in super().consolidated().items() if n != "embedding.weight"}
@@ -80,6 +93,7 @@ class StoresTheTiedTensorOnce(Toy):
         (SavesAfterEveryUpdate, [16, 17, 20]),
         (RefusesWhatItCannotDo, [2, 8, 13, 18]),
         (ActsOnSigtermAfterADelay, [15]),
+        (CompletesASaveAtTheNext, [19]),
         (StoresTheTiedTensorOnce, [21]),
     ],
 )

@@ -1,5 +1,7 @@
 import copy
+import ctypes
 import dataclasses
+import os
 
 import numpy as np
 
@@ -56,6 +58,12 @@ class StartsTheEpochAgain(Toy):
         return dataclasses.replace(super().restored(parts, states), position=0)
 
 
+@fault("DIST-17", "mid-epoch")
+class StartsTheEpochAgainWithoutASeed(StartsTheEpochAgain):
+    def seed(self):
+        return None
+
+
 @fault("DIST-17", "mid-epoch", "later-epoch")
 class CountsThePositionFromTheLastResume(Toy):
     skipped = 0
@@ -85,6 +93,19 @@ class LooksOnlyForItsOwnLayoutsFiles(EveryLayout):
 class HandsItsThreadTheLiveWeights(Toy):
     def snapshot(self):
         return dataclasses.replace(super().snapshot(), weights=self.state.weights)
+
+
+@fault("DIST-19")
+class NeverCompletesASaveInTheBackground(Toy):
+    def write(self, path, content):
+        super().write(path.with_suffix(".pending") if self.job.async_save else path, content)
+
+
+@fault("DIST-20", "last-rank", raises="killed in the save")
+class WritesInPlaceFromNativeCode(Toy):
+    def write(self, path, content):
+        with os.fdopen(ctypes.CDLL(None).creat(os.fsencode(path), 0o644), "wb") as file:
+            file.write(content)
 
 
 @fault("DIST-20", "first-rank", "last-rank", raises="killed in the save")

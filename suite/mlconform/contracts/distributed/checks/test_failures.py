@@ -94,10 +94,8 @@ def test_ends_on_sigterm(distributed: Distributed, device: Device) -> None:
 def test_saves_on_sigterm(distributed: Distributed, device: Device) -> None:
     def check(layout: Layout) -> None:
         settings = {"save_every": NEVER, "save_on_signal": True, **problems.ADAMW}
-        job, history = (
-            distributed.job(layout, batches=4, epochs=8, **settings),
-            history_of(distributed),
-        )
+        job = distributed.job(layout, batches=4, epochs=8, **settings)
+        history = history_of(distributed)
         history.record(terminated(distributed, job, history.folder))
         history.resume(job, Plan(killed_after=3), saved=2, how=" after SIGTERM in update 3")
 

@@ -37,8 +37,8 @@ def test_survives_a_kill_during_a_save(
         watched = distributed.train(job, plan=Plan(save_watch=Watch(4), killed_after=5))
         changes = [f"as it went to {c.event} {c.path}" for c in watched.file_changes(rank)]
         later = some(distributed, list(enumerate(changes, 1))[1:], most=3)
-        # A rank that writes nothing has no moment in a save.
-        for number, moment in [(0, "in its first write"), *later] if changes or not rank else ():
+        # Native code may write on a rank that seems to change nothing.
+        for number, moment in [(0, "in its first write"), *later]:
             history = history_of(distributed)
             plan = Plan(save_watch=Watch(4, rank, number), killed_after=5)
             history.record(run := distributed.start(job, history.folder, plan))

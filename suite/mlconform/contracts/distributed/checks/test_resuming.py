@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from mlconform.checking import Device, NotApplicable, Raised, Violation, case, require, requirement
+from mlconform.checking import Device, NotApplicable, Raised, Violation, case, requirement
 from mlconform.contracts.distributed.harness import problems
 from mlconform.contracts.distributed.harness.distributed import Distributed
 from mlconform.contracts.distributed.harness.observer import Plan
@@ -66,11 +66,21 @@ def test_resumes_from_the_newest_of_many(distributed: Distributed, device: Devic
     history.resume(job, Plan(), saved=11)
 
 
-def assert_same_batches(run: Run, unbroken: Run, start: int) -> None:
+def repeatable_fields(first: Run, second: Run, batches: int) -> dict[str, str]:
+    """Those of a batch that the seed fixes, each with its name in a message."""
+    pairs = list(zip(first.batches(0)[:batches], second.batches(0), strict=False))
+    return {
+        field: what
+        for field, what in {"rows": "rows", "draw": "random number"}.items()
+        if all(getattr(one, field) == getattr(other, field) for one, other in pairs)
+    }
+
+
+def assert_same_batches(run: Run, unbroken: Run, start: int, fields: dict[str, str]) -> None:
     pairs = zip(run.updates, unbroken.updates[start:], strict=False)
     for number, (update, due) in enumerate(pairs, start + 1):
         for rank, (own, expected) in enumerate(zip(update, due, strict=True)):
-            for what, field in (("rows", "rows"), ("random number", "draw")):
+            for field, what in fields.items():
                 got, want = (getattr(each.batches[0], field) for each in (own, expected))
                 if got != want:
                     raise Violation(
@@ -99,12 +109,12 @@ def test_resumes_the_data(
     unbroken = distributed.train(job, plan=Plan(reads_weights=False))
     history = history_of(distributed)
     first = history.begin(job, Plan(killed_after=interval + 1))
-    if first.batches(0)[:interval] != unbroken.batches(0)[:interval]:
+    if not (fields := repeatable_fields(first, unbroken, interval)):
         raise NotApplicable("Two runs with one seed differ, even without a resume.")
     for count in range(1, resumes + 1):
         plan = Plan(killed_after=interval + 1) if count < resumes else Plan()
         run, start = history.resume(job, plan, saved=count * interval)
-        assert_same_batches(run, unbroken, start)
+        assert_same_batches(run, unbroken, start, fields)
     assert_windows(run, distributed.conventions, after=start)
 
 
@@ -148,24 +158,18 @@ def test_resumes_in_another_layout(distributed: Distributed, device: Device) -> 
 
 @requirement("DIST-19", seconds=4)
 def test_saves_its_own_step(distributed: Distributed, device: Device) -> None:
-    def resumes(job: Job, quiet_seconds: float) -> bool:
-        history = history_of(distributed)
-        history.begin(job, Plan(killed_after=7, quiet_seconds=quiet_seconds))
-        try:
-            history.resume(
-                job, Plan(killed_after=2), saved=4, how=", which it saved in the background"
-            )
-        except StartedAnew:
-            return False
-        return True
+    def assert_resumes(job: Job, killed_after: int, quiet_seconds: float) -> None:
+        history, how = history_of(distributed), ", which it saved in the background"
+        history.begin(job, Plan(killed_after=killed_after, quiet_seconds=quiet_seconds))
+        history.resume(job, Plan(killed_after=2), saved=4, how=how)
 
     def check(layout: Layout) -> None:
-        settings = {"epochs": 2, "save_every": 4, "async_save": True, **problems.ADAMW}
+        settings = {"epochs": 3, "save_every": 4, "async_save": True, **problems.ADAMW}
         job = distributed.job(layout, batches=4, **settings)
         try:
-            is_done = resumes(job, 0.5)
-        except Raised:  # No event says that a save is complete. On a busy disk it may not be.
-            is_done = False
-        require(is_done or resumes(job, distributed.patience), "a save in the background completes")
+            assert_resumes(job, 7, 0.5)
+        except (Raised, StartedAnew):
+            # The disk may be busy, or the framework may complete a save when it starts the next.
+            assert_resumes(job, 11, distributed.patience)
 
     distributed.on_each(distributed.outer_layouts, check)

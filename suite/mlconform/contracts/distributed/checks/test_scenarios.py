@@ -63,10 +63,8 @@ def test_features_survive_a_resume(
     distributed: Distributed, device: Device, for_all: ForAll
 ) -> None:
     def run(scenario: Scenario) -> None:
-        job, history = (
-            replace(job_of(distributed, scenario, 2), save_every=2),
-            history_of(distributed),
-        )
+        job = replace(job_of(distributed, scenario, 2), save_every=2)
+        history = history_of(distributed)
         scenario.step(f"Train {problems.described(job)}, and kill all ranks after update 3.")
         try:
             history.begin(job, Plan(killed_after=3))

@@ -57,10 +57,8 @@ def test_averages(distributed: Distributed, device: Device) -> None:
 @requirement("DIST-22", case("resume", needs=["checkpoint"]), seconds=3)
 def test_resumes_the_average(distributed: Distributed, device: Device) -> None:
     def check(layout: Layout) -> None:
-        job, history = (
-            replace(averaging(distributed, layout), save_every=2),
-            history_of(distributed),
-        )
+        job = replace(averaging(distributed, layout), save_every=2)
+        history = history_of(distributed)
         history.begin(job, Plan(killed_after=3))
         run, _ = history.resume(job, Plan(), saved=2)
         require(all(own.average for own in run.updates[-1]), "ranks call observer.averaged()")
