@@ -17,20 +17,12 @@ from torch.utils.data import DataLoader
 
 from mlconform.contracts.distributed import Job, Observer, Trained, pytorch
 
-
-class _Progress:
-    epoch = batches = updates = 0
-
-    def state_dict(self) -> dict[str, int]:
-        return dict(vars(self))
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        vars(self).update(state)
+from .progress import Progress
 
 
 class _Script:
     def __init__(self, job: Job, folder: Path, observer: Observer) -> None:
-        self.job, self.observer, self.progress = job, observer, _Progress()
+        self.job, self.observer, self.progress = job, observer, Progress()
         self.accelerator = Accelerator(
             cpu=True,
             gradient_accumulation_plugin=GradientAccumulationPlugin(

@@ -1,13 +1,11 @@
 """The `Trainer` on CPU ranks, resuming from `get_last_checkpoint`."""
 
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import safetensors.numpy
 from torch import Tensor
 from transformers import (
-    PretrainedConfig,
-    PreTrainedModel,
     Trainer,
     TrainerCallback,
     TrainingArguments,
@@ -16,23 +14,20 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from mlconform.contracts.distributed import Job, Observer, Trained, pytorch
 
+from .common import InOrder, Model
 
-class _Model(PreTrainedModel):
-    _tied_weights_keys: ClassVar = {"probe.output.weight": "probe.embedding.weight"}
 
-    def __init__(self, probe: pytorch.Probe) -> None:
-        super().__init__(PretrainedConfig(tie_word_embeddings=True))
-        self.probe = probe
-        self.post_init()
-
-    def _init_weights(self, module: object) -> None:
-        """The probe has the job's."""
-
+class _Model(Model):
     def forward(
-        self, input_ids: Tensor, labels: Tensor, uses_branch: Tensor, row: Tensor, **options: Any
+        self,
+        input_ids: Tensor,
+        labels: Tensor,
+        uses_branch: Tensor,
+        row: Tensor,
+        **loss_kwargs: Any,
     ) -> dict[str, Tensor]:
         """As the library's own models do, it divides by the count that the trainer passes."""
-        targets = options.get("num_items_in_batch")
+        targets = loss_kwargs.get("num_items_in_batch")
         targets = pytorch.targets({"labels": labels}) if targets is None else targets
         return {"loss": self.probe(input_ids, labels, uses_branch, row) / targets}
 
@@ -63,13 +58,13 @@ def _arguments(job: Job, folder: Path) -> Any:
         max_grad_norm=job.clip or 0,
         seed=job.seed,
         data_seed=job.shuffle_seed,
-        train_sampling_strategy="sequential" if job.shuffle_seed is None else "random",
         dataloader_num_workers=job.loader_workers,
         save_strategy="steps" if job.save_every else "no",
         save_steps=job.save_every or 1,
-        enable_jit_checkpoint=job.save_on_signal,
         logging_steps=1,
+        report_to="none",
         disable_tqdm=True,
+        **({"enable_jit_checkpoint": True} if job.save_on_signal else {}),
     )
 
 
@@ -84,7 +79,7 @@ class Transformers(pytorch.TorchAdapter):
     def train(self, job: Job, folder: Path, observer: Observer) -> Trained:
         model = _Model(pytorch.Probe(job, observer))
         optimizer = pytorch.optimizer(job, model.parameters())
-        trainer = Trainer(
+        trainer = (InOrder if job.shuffle_seed is None and not job.stream else Trainer)(
             model,
             _arguments(job, folder),
             train_dataset=pytorch.dataset(job),
