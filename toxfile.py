@@ -31,7 +31,10 @@ def _targets():
 
 
 def _target_environments():
-    return {f"target-{name}": target for name, target in _targets().items() if target.is_real}
+    """Each real target has one at its pins, and one on its framework's newest release."""
+    real = [target for target in _targets().values() if target.is_real]
+    pinned = {f"target-{target.name}": target for target in real}
+    return pinned | {f"latest-{target.name}": target for target in real if target.tests.pins}
 
 
 @impl
@@ -42,7 +45,8 @@ def tox_extend_envs():
 @impl
 def tox_add_core_config(core_conf, state):
     for name, target in _target_environments().items():
-        loader = MemoryLoader(base=["target", "testenv"], with_targets=[target.name])
+        sections = dict.fromkeys([name.partition("-")[0], "target", "testenv"])
+        loader = MemoryLoader(base=list(sections), with_targets=[target.name])
         state.conf.memory_seed_loaders[name].append(loader)
     _point_uv_at_pips_indexes()
 
@@ -74,6 +78,8 @@ def tox_add_env_config(env_conf, state):
     offer("uv", lambda: state.envs[env_conf.name].uv)
     offer("target", lambda: targets[0].name)
     offer("target_reproductions", lambda: " ".join(map(str, _reproductions(targets[0]))))
+    offer("target_upgrade", lambda: _upgrade(env_conf["uv"], targets[0]))
+    offer("target_run", lambda: " ".join(_run_arguments(targets[0])))
     offer("target_deps", lambda: "\n".join(dict.fromkeys(_resolved_requirements(targets))))
     offer("target_installs", lambda: "\n".join(_installs_without_deps(env_conf["uv"], targets)))
     for target in targets:
@@ -94,9 +100,25 @@ def _installed_in(env_conf):
 
 def _reproductions(target):
     """Relative, since the checkout's own path may have spaces."""
-    names = filter(None, (target.name, target.tests.reproductions_from))
-    folders = (_targets()[name].reproductions for name in names)
-    return [each.relative_to(SUITE.parent) for each in folders if any(each.glob("test_*.py"))]
+    paths = [target.reproductions] if any(target.reproductions.glob("test_*.py")) else []
+    if sibling := target.tests.reproductions_from:
+        paths += (_targets()[sibling].reproductions / f"test_{c}.py" for c in target.components)
+    return [each.relative_to(SUITE.parent) for each in paths if each.exists()]
+
+
+def _run_arguments(target):
+    known = target.known_failures
+    yield from (target.name, "--strict", "--device=cpu", f"--timeout={target.tests.timeout}")
+    if known.exists():
+        yield f"--known-failures={known.relative_to(SUITE.parent)}"
+
+
+def _upgrade(uv, target):
+    """Of the framework, and of other packages only as far as it needs them."""
+    name, setup = next(iter(target.tests.versions)), target.tests
+    options = ["--no-deps"] * (name in setup.no_deps)
+    options += [f"--no-build-isolation-package={name}"] * (name in setup.no_build_isolation)
+    return " ".join([f'"{uv}" pip install', *options, f"--upgrade-package={name}", name])
 
 
 def _resolved_requirements(targets):

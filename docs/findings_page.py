@@ -56,15 +56,16 @@ def verdict(target: TargetFolder, component: str) -> Conformance:
 
 def reproductions(target: TargetFolder) -> dict[str, list[Reproduction]]:
     """By requirement. `test_ema_08_a_weight_moves` reproduces EMA-08."""
-    found = defaultdict(list)
+    found, own = defaultdict(list), {requirement.id for requirement in broken(target)}
     for name in filter(None, (target.name, target.tests.reproductions_from)):
         for path in sorted(target_folders()[name].reproductions.glob("test_*.py")):
             source = path.read_text(encoding="utf-8")
             for prefix, number, title in re.findall(
                 r"^def test_([a-z]+)_(\d+)_(\w+)", source, re.M
             ):
-                reproduction = Reproduction(path, title.replace("_", " "))
-                found[f"{prefix.upper()}-{number}"].append(reproduction)
+                # A sibling may break more.
+                if (requirement := f"{prefix.upper()}-{number}") in own or name == target.name:
+                    found[requirement].append(Reproduction(path, title.replace("_", " ")))
     return dict(found)
 
 

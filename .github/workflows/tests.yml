@@ -55,7 +55,8 @@ jobs:
   list-targets:
     runs-on: ubuntu-24.04
     outputs:
-      environments: ${{ steps.list.outputs.environments }}
+      targets: ${{ steps.list.outputs.targets }}
+      latest: ${{ steps.list.outputs.latest }}
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6
@@ -65,8 +66,10 @@ jobs:
       - id: list
         shell: bash
         run: |
-          environments=$(tox list --no-desc -m targets | jq --raw-input . | jq --slurp --compact-output .)
-          echo "environments=$environments" >> "$GITHUB_OUTPUT"
+          as_json() { jq --raw-input . | jq --slurp --compact-output .; }
+          targets=$(tox list --no-desc -m targets | as_json)
+          latest=$(tox list --no-desc -m latest | as_json)
+          printf 'targets=%s\nlatest=%s\n' "$targets" "$latest" >> "$GITHUB_OUTPUT"
 
   targets:
     name: ${{ matrix.tox }}
@@ -76,7 +79,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        tox: ${{ fromJSON(needs.list-targets.outputs.environments) }}
+        tox: ${{ fromJSON(needs.list-targets.outputs.targets) }}
     env:
       MLCONFORM_KEEP_REPORTS: ${{ github.workspace }}/reports
     steps:
@@ -119,13 +122,37 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        tox: [together, newest-torch, example, lowest-torch, lowest-tensorflow, lowest-mindspore]
+        tox: [together, newest-torch, example, replay, lowest-torch, lowest-tensorflow, lowest-mindspore]
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: pip install tox && tox -e ${{ matrix.tox }}
+
+  latest:
+    name: ${{ matrix.tox }}
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    needs: list-targets
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        tox: ${{ fromJSON(needs.list-targets.outputs.latest) }}
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: >-
+          pip install tox && tox -e ${{ matrix.tox }} --
+          --json latest.json --html latest.html --markdown "$GITHUB_STEP_SUMMARY"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v6
+        with:
+          name: ${{ matrix.tox }}
+          path: latest.*
 
   # Never for a pull request, whose code would run on your own machine.
   gpu:

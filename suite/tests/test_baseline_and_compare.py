@@ -4,11 +4,17 @@ import cProfile
 import json
 import pstats
 import tomllib
+from dataclasses import replace
 
 import pytest
 
 from mlconform.cli import main
 from mlconform.core.known_failures import read_known_failures
+from mlconform.core.outcome import Outcome
+from mlconform.core.spec import statement_of
+from mlconform.report.comparison import ChangeKind, compare
+from mlconform.report.json_view import read_json
+from mlconform.report.model import CaseResult
 from test_known_failures import Broken, TwoFormatsTakeBytes
 from toys.blob_exporter import BlobExporter
 from toys.sound import Full, WithPretendGpu
@@ -194,7 +200,7 @@ def test_a_run_without_an_answer_hides_no_change(report, command):
     status, printed, _ = command("compare", *names)
 
     assert status == 1
-    assert "mine 3.0 newly fails EMA-31" in printed
+    assert "Newly broken in mine 3.0:\n  EMA-31 MUST" in printed
 
 
 def test_a_crash_after_one_formats_failure_is_new(report, command, tmp_path):
@@ -202,8 +208,9 @@ def test_a_crash_after_one_formats_failure_is_new(report, command, tmp_path):
     new = tmp_path / report(BlobExporter, "2.0", "EXP-23")
     new.write_text(new.read_text().replace('"passed"', '"crashed"'))
 
-    (line,) = (x for x in command("compare", old, new.name)[1].splitlines() if "newly fails" in x)
+    heading, line, *_ = command("compare", old, new.name)[1].splitlines()
 
+    assert heading == "Newly broken in mine 2.0:"
     assert "dtype" in line.partition("[")[2].strip("]").split(", ")
 
 
@@ -226,26 +233,62 @@ def test_what_changed_between_versions(report, command):
     worse, better = command("compare", sound, broken), command("compare", broken, sound)
 
     assert (worse[0], better[0]) == (1, 0)
-    assert "mine 2.0 newly fails EMA-31 MUST on cpu [load]\n" in worse[1]
-    assert "mine 1.0 newly passes EMA-31 MUST on cpu [load]\n" in better[1]
+    said = f"  EMA-31 MUST on cpu [load]\n    {statement_of('EMA-31')}\n"
+    assert worse[1].startswith(f"Newly broken in mine 2.0:\n{said}    ")
+    assert better[1].startswith(f"Fixed in mine 1.0:\n{said}  EMA-19 SHOULD")
     assert "EMA-15" not in worse[1]
+
+
+def test_an_upgrade_that_changes_nothing_says_so(report, command):
+    _, printed, _ = command("compare", report(Broken), report(Broken, "2.0"))
+
+    assert printed.startswith("Nothing changed in mine 2.0.\n")
+
+
+def test_the_table_has_the_kind_of_a_known_failure(check, command, tmp_path):
+    (known := tmp_path / "k.toml").write_text('[EMA-31]\nreason = "r"\nkind = "documented"')
+    run = check(Broken, "-k", SOME, f"--mlconform-known-failures={known}")
+    (path := tmp_path / "r.json").write_text(json.dumps(run.report))
+
+    _, printed, _ = command("compare", path)
+
+    assert printed.splitlines()[-1].split() == ["EMA-31", "MUST", "failed", "(documented)"]
+    assert compare([read_json(path)], ["r"]).columns[0].findings == {
+        "documented": 1,
+        "unlabelled": 1,
+    }
 
 
 def test_a_failure_that_was_not_run_again_is_not_fixed(report, command):
     _, printed, _ = command("compare", report(Broken), report(Broken, "2.0", "EMA-15"))
 
-    assert "no longer has an answer for EMA-31" in printed
-    assert "newly" not in printed
+    assert printed.startswith("No longer answered in mine 2.0:\n  EMA-31")
+    assert "Fixed" not in printed
 
 
 def test_one_format_changes(report, command):
     names = report(BlobExporter, chosen="EXP-23"), report(TwoFormatsTakeBytes, "2.0", "EXP-23")
 
-    assert (
-        "newly fails EXP-23 SHOULD on cpu [dtype/plain, dtype/small]"
-        in command("compare", *names)[1]
-    )
-    assert "newly passes EXP-23 SHOULD on cpu [dtype/plain, " in command("compare", *names[::-1])[1]
+    worse, better = command("compare", *names)[1], command("compare", *names[::-1])[1]
+
+    cases = "  EXP-23 SHOULD on cpu [dtype/plain, dtype/small]"
+    assert worse.startswith(f"Newly broken in mine 2.0:\n{cases}")
+    assert better.startswith(f"Fixed in mine 1.0:\n{cases}")
+
+
+@pytest.mark.parametrize(
+    ("failing", "is_fixed"),
+    [(["a+c"], True), (["a"], False), (["plain"], False), (list("cdefghij"), False)],
+)
+def test_a_scenario_is_fixed_only_if_the_search_tried_it(report, tmp_path, failing, is_fixed):
+    def with_failures(version, names):
+        read = read_json(tmp_path / report(Broken, version, "EMA-31"))
+        cases = tuple(CaseResult(f"scenarios/{name}", Outcome.FAILED, "", None) for name in names)
+        return replace(read, results=(replace(read.results[0], cases=cases),))
+
+    changes = compare([with_failures("1", ["a+b"]), with_failures("2", failing)], "xy").changes
+
+    assert any(change.kind is ChangeKind.FIXED for change in changes) == is_fixed
 
 
 def test_a_table_across_targets(report, command):

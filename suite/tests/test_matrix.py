@@ -54,6 +54,7 @@ def test_every_environment_has_a_job(tox):
     unlabelled = {name for name, each in tox.items() if each.get("labels") == ""}
 
     assert "tox list --no-desc -m targets" in workflow
+    assert "tox list --no-desc -m latest" in workflow
     assert unlabelled - set(named) == {"generate", ".pkg"}
 
 
@@ -87,6 +88,18 @@ def test_each_real_target_has_an_environment_with_its_pins_and_reproductions(tox
         assert f"--real-target {target.name} " in labelled[name]["commands"]
         if any(target.reproductions.glob("test_*.py")):
             assert str(target.reproductions.relative_to(ROOT)) in labelled[name]["commands"]
+
+
+def test_each_framework_has_an_environment_that_upgrades_it(tox):
+    labelled = {name: each for name, each in tox.items() if each.get("labels") == "latest"}
+    pinned = (each for each in target_folders().values() if each.is_real and each.tests.pins)
+    targets = {f"latest-{each.name}": each for each in pinned}
+
+    assert labelled.keys() == targets.keys()
+    for name, target in targets.items():
+        framework = next(iter(target.tests.versions))
+        assert labelled[name]["commands_pre"].endswith(f"-package={framework} {framework}")
+        assert labelled[name]["commands"].startswith(f"mlconform run {target.name} --strict")
 
 
 def assert_installs(environment, target):

@@ -88,7 +88,7 @@ def test_the_scoreboard_in_a_browser(project):
     assert run.status == 0, run.stderr
     page = in_chromium(project.folder / "s.html")
     assert_is_text(page)
-    assert page.tags.count("tr") == 2 + 40
+    assert page.tags.count("tr") == 3 + 2 + 40
     assert_is_text(rendered(project.folder / "s.md"))
 
 

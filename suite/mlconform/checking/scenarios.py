@@ -8,13 +8,9 @@ from mlconform.checking.adapter_calls import note_activity
 from mlconform.checking.covering import Covering, Features
 from mlconform.checking.exceptions import CheckEnded, NotApplicable, PartsFailed, classify
 from mlconform.core.errors import ProtocolError
-from mlconform.core.outcome import Finding
+from mlconform.core.outcome import MOST_FAILED_SCENARIOS, NO_FEATURES, Finding
 
 _Value = TypeVar("_Value")
-
-_NO_FEATURES = "plain"
-# Each failure costs a run per feature to shrink, and a reader mends the first few.
-_MOST_FAILURES = 8
 
 
 class Scenario:
@@ -22,7 +18,7 @@ class Scenario:
 
     def __init__(self, features: Sequence[str], seed: int, picks: Mapping[str, int]) -> None:
         self.features = tuple(features)
-        self.name = "+".join(features) or _NO_FEATURES
+        self.name = "+".join(features) or NO_FEATURES
         self.seed = seed
         self.picks = dict(picks)
         self._steps: list[str] = []
@@ -130,7 +126,7 @@ def try_scenarios(
         elif run.ending and not run.scenario.features and not findings:
             raise run.ending
         findings[run.scenario.name] = _finding(run)
-        if sum(each.outcome.broke for each in findings.values()) == _MOST_FAILURES:
+        if sum(each.outcome.broke for each in findings.values()) == MOST_FAILED_SCENARIOS:
             break
     if findings:
         raise PartsFailed(findings)

@@ -39,11 +39,12 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _print(comparison: Comparison) -> None:
+    for heading, changes in comparison.changes_by_heading():
+        lines = [f"  {line}" for change in changes for line in change.lines()]
+        print(*map(printable, [heading + (":" if lines else "."), *lines, ""]), sep="\n")
     rows = [*comparison.verdicts, *(row for row in comparison.rows if row.is_notable)]
-    table = [["", *comparison.labels], *([r.title, *(c.text for c in r.cells)] for r in rows)]
+    table = [["", *comparison.labels], *([r.title, *map(str, r.cells)] for r in rows)]
     table = [[printable(text) for text in line] for line in table]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for line in table:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
-    if comparison.changes:
-        print("", *(printable(str(change)) for change in comparison.changes), sep="\n")

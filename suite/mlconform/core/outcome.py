@@ -59,6 +59,10 @@ class Excuse(NamedTuple):
 
 PART_OF = "/"
 """Between a case and one part of the target on which it ran, as in "sweep/onnx"."""
+NO_FEATURES = "plain"
+"""The scenario without any. The name of another is its features, joined by "+"."""
+MOST_FAILED_SCENARIOS = 8
+"""The search stops there. Each costs a run per feature to shrink, and a reader mends the first."""
 
 
 @dataclass(frozen=True)

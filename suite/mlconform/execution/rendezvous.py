@@ -48,7 +48,10 @@ def _variables(count: int, port: int, *, has_store: bool) -> list[dict[str, str]
 
 
 def join(variables: dict[str, str]) -> None:
-    """In a rank. A forked one has imported torch before it had these."""
+    """In a rank. A forked one imported torch without these, and has its parent's generators."""
     os.environ.update(variables)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
     if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
         torch.set_num_threads(1)

@@ -5,7 +5,7 @@ from typing import Any
 
 from mlconform.core.spec import find_requirement
 from mlconform.report import plot
-from mlconform.report.comparison import Comparison
+from mlconform.report.comparison import FINDING_KINDS, Comparison
 from mlconform.report.model import Report
 from mlconform.report.terminal import describe_environment, likely_causes, printable, tally
 
@@ -23,7 +23,7 @@ def as_html(report: Report) -> str:
 
 
 def comparison_as_html(comparison: Comparison) -> str:
-    return _rendered("scoreboard.html", comparison=comparison)
+    return _rendered("scoreboard.html", comparison=comparison, kinds=FINDING_KINDS)
 
 
 def _rendered(template: str, **context: Any) -> str:

@@ -69,9 +69,10 @@ def _sections(report: Report) -> Iterator[str]:
 
 def comparison_as_markdown(comparison: Comparison) -> str:
     sections = ["# mlconform: comparison"]
-    if comparison.changes:
-        sections.append(_block(map(str, comparison.changes)))
+    for title, changes in comparison.changes_by_heading():
+        lines = (f"  {line}" for change in changes for line in change.lines())
+        sections.append(_block([title, *lines]))
     heading = ["", *map(_code, comparison.labels)]
     rows = [*comparison.verdicts, *(row for row in comparison.rows if row.is_notable)]
-    cells = ([_code(row.title), *(cell.text for cell in row.cells)] for row in rows)
+    cells = ([_code(row.title), *map(str, row.cells)] for row in rows)
     return "\n\n".join([*sections, _table(heading, cells)]) + "\n"

@@ -77,6 +77,9 @@ class Loader:
             return (source.rows[index] for index in range(len(source.rows)))
         return source.rows()
 
+    def skip(self, rows, stage):
+        return itertools.islice(rows, stage.count, None)
+
     def shard(self, rows, stage):
         return itertools.islice(rows, stage.index, None, stage.count)
 

@@ -152,6 +152,9 @@ class Arithmetic:
         ahead = job.warmup and not self.conventions.warmup_starts_at_zero
         return job.rate_at(state.scheduled + ahead)
 
+    def group_factor(self, job, name):
+        return job.bias_factor if name == "bias" else 1
+
     def decay(self, job, state, name):
         return 0 if name == "bias" else self.rate(job, state) * job.weight_decay
 
@@ -168,7 +171,8 @@ class Arithmetic:
         for name, gradient in gradients.items():
             slots = state.slots.setdefault(name, [0, 0])
             count = state.step + 1 - state.skipped
-            move = self.rate(job, state) * self.direction(job.optimizer, slots, gradient, count)
+            rate = self.rate(job, state) * self.group_factor(job, name)
+            move = rate * self.direction(job.optimizer, slots, gradient, count)
             kept = 1 - self.decay(job, state, name)
             state.weights[name] = np.float32(kept * state.weights[name] - move)
 

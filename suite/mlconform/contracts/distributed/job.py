@@ -88,6 +88,8 @@ class Job:
     """Some batches do not use the branch. Tell the framework so, if its manual asks for that."""
     seed: int = 0
     """What the user seeds this rank with. It is the same on all ranks, except in DIST-11."""
+    is_seeded: bool = True
+    """If not, the user calls no function that seeds. A sampler may still take `shuffle_seed`."""
     shuffle_seed: int | None = None
     """Set if the rows are to be shuffled. It is the same on all ranks."""
     stream: bool = False

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 import torch._dynamo  # Every optimiser imports it, which would cost each forked rank a second.
 from torch import Tensor, nn
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import (
     DataLoader,
@@ -153,7 +152,7 @@ def shard(probe: Probe, job: Job) -> Probe:
         plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
         parallelize_module(probe.block, mesh["tensor"], plan)
     for module in (probe.block, probe) if "shard" in names else ():
-        fully_shard(module, mesh=mesh["shard"] if "tensor" in names else mesh)
+        fsdp.fully_shard(module, mesh=mesh["shard"] if "tensor" in names else mesh)
     return probe
 
 
@@ -234,7 +233,7 @@ def weights(model: nn.Module) -> Arrays:
     probe = next(module for module in model.modules() if isinstance(module, Probe))
     tensors = (*probe.named_parameters(remove_duplicate=False), *probe.named_buffers())
     with torch.no_grad():
-        whole = {n: t.full_tensor() if isinstance(t, DTensor) else t for n, t in tensors}
+        whole = {n: t.full_tensor() if hasattr(t, "full_tensor") else t for n, t in tensors}
         return {name: each.detach().to("cpu", copy=True).numpy() for name, each in whole.items()}
 
 

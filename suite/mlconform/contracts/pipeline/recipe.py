@@ -35,6 +35,13 @@ class Stream:
 
 
 @dataclass(frozen=True)
+class Skip:
+    """Leave out the source's first rows. It is the only stage of its recipe."""
+
+    count: int
+
+
+@dataclass(frozen=True)
 class Shard:
     count: int
     index: int
@@ -94,7 +101,7 @@ class Batch:
     drop_remainder: bool = False
 
 
-Stage = Shard | Shuffle | Map | RandomMap | Filter | Gate | Batch
+Stage = Skip | Shard | Shuffle | Map | RandomMap | Filter | Gate | Batch
 _Stage = TypeVar("_Stage", bound=Stage)
 
 

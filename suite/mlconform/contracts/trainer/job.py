@@ -100,6 +100,11 @@ class Job:
     """[warmup] The rate rises linearly to `rate` over so many updates. There is no schedule."""
     loss_scale: float | None = None
     """[loss_scaling] Scale the loss dynamically, from this factor. The model stays in float32."""
+    static_loss_scale: float | None = None
+    """[static_loss_scaling] Scale the loss by this fixed factor. If `loss_scale` is set too, give
+    the framework both."""
+    bias_factor: float = 1.0
+    """[group_rates] The bias is a parameter group whose rate is so many times the others'."""
     epochs: int | None = None
     """[epochs] Tell the framework this, and not `steps`, which is what they must amount to."""
     iterable: bool = False
@@ -120,7 +125,7 @@ class Job:
         return len(self.weights["bias"])
 
     def rate_at(self, update: int) -> float:
-        """Counted from 0, where a warm-up has the rate 0."""
+        """Counted from 0, where a warm-up has the rate 0. A schedule's last rate holds."""
         if update < self.warmup:
             return self.rate * update / self.warmup
-        return self.schedule[update] if self.schedule else self.rate
+        return self.schedule[min(update, len(self.schedule) - 1)] if self.schedule else self.rate

@@ -1,15 +1,19 @@
 """The probe, its data and its optimiser in PyTorch, for adapters of frameworks that use it."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import torch._dynamo  # Every optimiser imports it, which would cost each forked process a second.
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset, TensorDataset
 
 from mlconform.checking import Arrays
 from mlconform.contracts.trainer.job import Adam, Examples, Job
+
+# Since torch 2, every optimiser imports it, which would cost each forked process a second.
+with contextlib.suppress(ImportError):
+    import torch._dynamo
 
 __all__ = ["Probe", "dataset", "optimizer", "scheduler", "weights"]
 
@@ -64,11 +68,11 @@ def dataset(job: Job, examples: Examples, *, masks: bool = False) -> Any:
 
 
 def optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
-    """With `job.l2` or `job.weight_decay` on all but the bias."""
+    """With `job.l2` or `job.weight_decay` on all but the bias, which has its own rate."""
     rule, (matrix, bias) = job.optimizer, model.parameters()
     groups: list[dict[str, Any]] = [
         {"params": [matrix], "weight_decay": job.l2 or job.weight_decay},
-        {"params": [bias], "weight_decay": 0.0},
+        {"params": [bias], "weight_decay": 0.0, "lr": job.rate * job.bias_factor},
     ]
     if not isinstance(rule, Adam):
         return torch.optim.SGD(groups, job.rate, rule.momentum)

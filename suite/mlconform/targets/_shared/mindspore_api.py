@@ -15,6 +15,7 @@ from mlconform.contracts.pipeline import (
     Recipe,
     Shard,
     Shuffle,
+    Skip,
     Stage,
     Stream,
 )
@@ -48,6 +49,8 @@ class DatasetPipeline(Pipeline):
                 return self.mapped(dataset, self.random_operations(), [column], workers)
             case Filter(predicate, columns):
                 return dataset.filter(predicate, list(columns))
+            case Skip(count):
+                return dataset.skip(count)
             case Shuffle(buffer):
                 return dataset.shuffle(buffer)
             case Gate(name, num_batch, callback):

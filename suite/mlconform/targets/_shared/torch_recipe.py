@@ -80,7 +80,8 @@ class TorchRecipe(pytorch.TorchAdapter):
         if job.device == "gpu":
             torch.cuda.set_device(device)
         distributed.init_process_group("cpu:gloo,cuda:nccl" if job.device == "gpu" else "gloo")
-        torch.manual_seed(job.seed + job.data_rank)
+        if job.is_seeded:
+            torch.manual_seed(job.seed + job.data_rank)
         state = AppState(job, *self.prepare(job, pytorch.Probe(job, observer).to(device)))
         # dcp writes this file last.
         complete = sorted(folder.glob("step_*/.metadata")) if job.save_every else []

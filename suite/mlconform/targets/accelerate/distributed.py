@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from accelerate.utils import (
+    DataLoaderConfiguration,
     DistributedDataParallelKwargs,
     GradientAccumulationPlugin,
     ProjectConfiguration,
@@ -21,7 +22,8 @@ from .progress import Progress
 
 
 class _Script:
-    def __init__(self, job: Job, folder: Path, observer: Observer) -> None:
+    def __init__(self, job: Job, folder: Path, observer: Observer, is_stateful: bool) -> None:
+        self.is_stateful = is_stateful
         self.job, self.observer, self.progress = job, observer, Progress()
         self.accelerator = Accelerator(
             cpu=True,
@@ -29,11 +31,15 @@ class _Script:
                 num_steps=job.accumulate, sync_each_batch=not job.defer_sync
             ),
             project_config=ProjectConfiguration(str(folder), automatic_checkpoint_naming=True),
+            dataloader_config=DataLoaderConfiguration(
+                **{"use_stateful_dataloader": True} if is_stateful else {}
+            ),
             kwargs_handlers=[
                 DistributedDataParallelKwargs(find_unused_parameters=job.has_unused_parameters)
             ],
         )
-        set_seed(job.seed, device_specific=True)
+        if job.is_seeded:
+            set_seed(job.seed, device_specific=True)
         probe = pytorch.Probe(job, observer)
         optimizer = pytorch.optimizer(job, probe.parameters())
         options = {"shuffle": job.shuffle_seed is not None, "num_workers": job.loader_workers}
@@ -52,7 +58,7 @@ class _Script:
         while progress.epoch < job.epochs:
             self.loader.set_epoch(progress.epoch)
             loader = self.loader
-            if progress.batches:
+            if progress.batches and not self.is_stateful:
                 loader = self.accelerator.skip_first_batches(loader, progress.batches)
             (self._epoch if has_equal_targets else self._epoch_by_targets)(loader)
             progress.epoch, progress.batches = progress.epoch + 1, 0
@@ -104,13 +110,14 @@ class _Script:
 
 class Accelerate(pytorch.TorchAdapter):
     packages = ("accelerate", "torch")
+    has_stateful_loader = False
     capabilities = (
         *("replicated", "accumulate", "deferred_sync", "clip", "schedule", "evaluate"),
         *("shuffle", "stream", "loader_workers", "checkpoint", "resume_data", "consolidate"),
     )
 
     def train(self, job: Job, folder: Path, observer: Observer) -> Trained:
-        script = _Script(job, folder, observer)
+        script = _Script(job, folder, observer, self.has_stateful_loader)
         script.fit()
         state = script.accelerator.get_state_dict(script.model)
         return pytorch.trained(

@@ -96,7 +96,7 @@ class AccelerateTrainer(TrainerAdapter):
     # Evaluation, and the choice of the best checkpoint, are the user's own code.
     capabilities = (
         *("schedule", "clip", "accumulate", "shuffle", "dropout", "iterable", "token_model"),
-        *("mixed_precision", "checkpoint", "rotation", "resume_data"),
+        *("mixed_precision", "checkpoint", "rotation", "resume_data", "group_rates"),
     )
     conventions = Conventions(short_window="scaled")
 

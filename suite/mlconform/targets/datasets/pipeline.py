@@ -22,6 +22,7 @@ from mlconform.contracts.pipeline import (
     Recipe,
     Shard,
     Shuffle,
+    Skip,
     Stream,
     Table,
 )
@@ -72,7 +73,7 @@ def _collated(recipe: Recipe, examples: list[dict[str, Any]]) -> Any:
 class Datasets(PipelineAdapter):
     packages = ("datasets", "torchdata", "torch")
     capabilities = (
-        *("map", "filter", "batch", "shuffle", "shard", "stream"),
+        *("map", "filter", "batch", "shuffle", "shard", "skip", "stream"),
         *("parallel", "processes", "state", "stream_state"),
     )
     conventions = Conventions(new_iterator="next-epoch")
@@ -82,6 +83,8 @@ class Datasets(PipelineAdapter):
         for stage in recipe.stages:
             if isinstance(stage, Shard):
                 dataset = split_dataset_by_node(dataset, stage.index, stage.count)
+            elif isinstance(stage, Skip):
+                dataset = dataset.skip(stage.count)
             elif isinstance(stage, Shuffle):
                 assert isinstance(recipe.source, Table)
                 size = stage.buffer or max(1, len(recipe.source.rows))

@@ -1,21 +1,15 @@
-"""DeepSpeed's engine with ZeRO 1 to 3, on its CPU accelerator."""
+"""DeepSpeed's engine with ZeRO 1 to 3."""
 
-import os
 from pathlib import Path
 from typing import Any
 
-os.environ.setdefault("DS_ACCELERATOR", "cpu")
+from .engine import deepspeed  # isort: skip (it chooses the accelerator)
 
-import deepspeed
-import deepspeed.runtime.zero.muon.muon_optimizer
 import torch
-from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+from deepspeed.utils.zero_to_fp32 import convert_zero_checkpoint_to_fp32_state_dict
 from torch.utils.data import DistributedSampler
 
 from mlconform.contracts.distributed import Arrays, Conventions, Job, Observer, Trained, pytorch
-
-# Like the import of Muon, this takes seconds at its first use, which would be in each rank.
-_ = deepspeed.ops.__compatible_ops__
 
 _STAGES = {"sharded_optimizer": 1, "sharded_gradients": 2, "fully_sharded": 3}
 
@@ -41,6 +35,13 @@ def _weights(engine: Any) -> Arrays:
         return pytorch.weights(engine)
 
 
+def _converted(folder: Path) -> Arrays:
+    """What the script `zero_to_fp32.py` writes, which it leaves in each checkpoint folder."""
+    convert_zero_checkpoint_to_fp32_state_dict(str(folder), str(folder / "whole"))
+    whole = torch.load(folder / "whole/pytorch_model.bin", weights_only=True)
+    return {name: each.detach().numpy() for name, each in whole.items()}
+
+
 class DeepSpeed(pytorch.TorchAdapter):
     packages = ("deepspeed", "torch")
     capabilities = (
@@ -56,7 +57,8 @@ class DeepSpeed(pytorch.TorchAdapter):
 
     def train(self, job: Job, folder: Path, observer: Observer) -> Trained:
         deepspeed.init_distributed("gloo")
-        torch.manual_seed(job.seed + job.rank)
+        if job.is_seeded:
+            torch.manual_seed(job.seed + job.rank)
         probe, loader = pytorch.Probe(job, observer), pytorch.loader(job)
         engine, *_ = deepspeed.initialize(
             model=probe,
@@ -76,9 +78,7 @@ class DeepSpeed(pytorch.TorchAdapter):
                     observer.updated(lambda: _weights(engine))
             if job.save_every and engine.global_steps % job.save_every == 0:
                 engine.save_checkpoint(folder, client_state={"epoch": epoch + 1})
-        whole = {}
         if job.consolidate:
             engine.save_checkpoint(folder)
-            whole = get_fp32_state_dict_from_zero_checkpoint(folder)
-        consolidated = {name: each.detach().numpy() for name, each in whole.items()}
+        consolidated = _converted(folder) if job.consolidate and job.rank == 0 else None
         return Trained(weights=_weights(engine), consolidated=consolidated)

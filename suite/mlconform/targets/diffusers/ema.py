@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from diffusers.training_utils import EMAModel
@@ -16,11 +17,14 @@ from mlconform.contracts.ema.pytorch import (
 
 
 class DiffusersAverage(TorchAverage):
-    def __init__(self, model: TorchModel, schedule: Schedule) -> None:
+    def __init__(self, model: TorchModel, schedule: Schedule, **options: Any) -> None:
         self.model = model
         self.names = [name for name, _ in model.module.named_parameters()]
         self.ema = EMAModel(
-            model.module.parameters(), decay=schedule.decay, update_after_step=schedule.delay
+            model.module.parameters(),
+            decay=schedule.decay,
+            update_after_step=schedule.delay,
+            **options,
         )
 
     def update(self) -> None:

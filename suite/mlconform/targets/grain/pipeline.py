@@ -21,6 +21,7 @@ from mlconform.contracts.pipeline import (
     Row,
     Shard,
     Shuffle,
+    Skip,
     Stage,
     Table,
 )
@@ -46,6 +47,8 @@ def _iterable(dataset: Any, recipe: Recipe) -> Any:
 
 def _with_stage(dataset: Any, stage: Stage, recipe: Recipe) -> Any:
     match stage:
+        case Skip():
+            return dataset[stage.count :]
         case Shard():
             return dataset[stage.index :: stage.count]
         case Shuffle(buffer=None):
@@ -98,7 +101,7 @@ class Grain(PipelineAdapter):
     packages = ("grain",)
     # No `stream`: its user would write the iterator, and the position in it.
     capabilities = (
-        *("map", "random_map", "filter", "batch", "shuffle", "shard", "parallel", "state"),
+        *("map", "random_map", "filter", "batch", "shuffle", "shard", "skip", "parallel", "state"),
     )
 
     def build(self, recipe: Recipe) -> Pipeline:

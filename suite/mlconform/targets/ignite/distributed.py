@@ -78,7 +78,8 @@ def _attach_average(job: Job, model: nn.Module, trainer: Any, observer: Observer
 
 
 def _fit(job: Job, folder: Path, observer: Observer) -> Trained:
-    manual_seed(job.seed + job.rank)
+    if job.is_seeded:
+        manual_seed(job.seed + job.rank)
     unused = job.has_unused_parameters
     model = idist.auto_model(_Model(job, observer), find_unused_parameters=unused)
     wrapper = ZeroRedundancyOptimizer if job.layout == "sharded_optimizer" else None

@@ -141,7 +141,7 @@ class IgniteTrainer(TrainerAdapter):
     # No `clip` or `masked_loss`: those take a training step that the user writes.
     capabilities = (
         *("schedule", "warmup", "l2", "adamw", "accumulate", "loss_scaling", "token_model"),
-        *("shuffle", "dropout", "epochs", "iterable", "replicas"),
+        *("shuffle", "dropout", "epochs", "iterable", "replicas", "group_rates"),
         *("checkpoint", "rotation", "best", "evaluate", "evaluate_mid_window"),
     )
 

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .model import keras  # isort: skip (it chooses the back end)
-
+import keras
 import tensorflow as tf
 
 from mlconform.contracts.trainer import (
@@ -21,6 +20,7 @@ from mlconform.contracts.trainer import (
     Trained,
     TrainerAdapter,
 )
+from mlconform.targets._shared.options import with_known_options
 from mlconform.targets._shared.tensorflow_devices import cpu_strategy, devices_of
 
 _BEST = "best.weights.h5"
@@ -92,6 +92,7 @@ def _optimizer(job: Job) -> Any:
     kind = keras.optimizers.Adam if isinstance(job.optimizer, Adam) else keras.optimizers.SGD
     window = job.accumulate if job.accumulate > 1 else None
     options = {"global_clipnorm": job.clip, "gradient_accumulation_steps": window}
+    options["loss_scale_factor"] = job.static_loss_scale
     if job.weight_decay:
         optimizer = keras.optimizers.AdamW(rate, job.weight_decay, **vars(job.optimizer), **options)
         optimizer.exclude_from_weight_decay(var_names=["bias"])
@@ -109,7 +110,8 @@ def _model(job: Job) -> Any:
         model = keras.Sequential(_layers(job))
         for name, variable in _variables(model).items():
             variable.assign(job.weights[name])
-        loss = _PerTarget(reduction="mean_with_sample_weight")
+        is_masked = not (job.train.mask.all() and job.validation.mask.all())
+        loss = _PerTarget(reduction="mean_with_sample_weight") if is_masked else _PerTarget()
         model.compile(_optimizer(job), loss, steps_per_execution=job.steps_per_loop)
     return model
 
@@ -161,7 +163,9 @@ def _lowest_logged(log: Path) -> float | None:
 
 def _savers(job: Job, folder: Path, save_freq: int | str) -> list[Any]:
     options = {"double_checkpoint": True, "delete_checkpoint": False}
-    savers = [keras.callbacks.BackupAndRestore(str(folder), save_freq, **options)]
+    savers = [
+        with_known_options(keras.callbacks.BackupAndRestore, str(folder), save_freq, **options)
+    ]
     if job.keep_best:
         log, options = folder / "log.csv", {"save_best_only": True, "save_weights_only": True}
         # After a restart, the user has to tell it the score to beat.
@@ -178,7 +182,7 @@ class KerasTrainer(TrainerAdapter):
         *("schedule", "l2", "clip", "accumulate", "shuffle", "dropout", "replicas"),
         *("checkpoint", "best", "evaluate", "mixed_precision", "masked_loss"),
         *("adamw", "warmup", "token_model", "loss_scaling", "epochs", "iterable"),
-        "evaluate_mid_window",
+        *("evaluate_mid_window", "static_loss_scaling"),
     )
     conventions = Conventions(reported_loss="running")
 
@@ -198,7 +202,7 @@ class KerasTrainer(TrainerAdapter):
                 evaluations[_step(model)] = {"loss": logs["val_loss"]}
 
         callbacks = [
-            keras.callbacks.TerminateOnNaN(raise_error=True),
+            with_known_options(keras.callbacks.TerminateOnNaN, raise_error=True),
             keras.callbacks.LambdaCallback(
                 on_train_batch_end=after_batch, on_epoch_end=after_epoch
             ),

@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer, seed_everything
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch import LightningModule, Trainer, callbacks, seed_everything
 from lightning.pytorch.loggers.logger import DummyLogger
-from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from mlconform.contracts.distributed import Conventions, Job, Observer, Trained, pytorch
+from mlconform.targets._shared.options import with_known_options
+
+from .trainer import chosen_plugins
 
 
 class _Module(LightningModule):
@@ -29,10 +30,10 @@ class _Module(LightningModule):
         self.log(name, loss, batch_size=len(batch["row"]), sync_dist=True)
         return loss
 
-    def training_step(self, batch: pytorch.Batch) -> Tensor:
+    def training_step(self, batch: pytorch.Batch, batch_idx: int) -> Tensor:
         return self._loss("loss", batch)
 
-    def validation_step(self, batch: pytorch.Batch) -> Tensor:
+    def validation_step(self, batch: pytorch.Batch, batch_idx: int) -> Tensor:
         return self._loss("val_loss", batch)
 
     def optimizer_step(self, *arguments: Any, **options: Any) -> None:
@@ -61,29 +62,25 @@ class _Recorder(DummyLogger):
 
 
 def _trainer(job: Job, folder: Path, observer: Observer) -> Trainer:
-    plugins: list[Any] = [AsyncCheckpointIO()] if job.async_save else []
-    if job.loss_scale:
-        plugins.append(
-            MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", job.loss_scale))
-        )
-    callbacks: list[Any] = [EMAWeightAveraging(decay=job.average)] if job.average else []
+    chosen: list[Any] = [callbacks.EMAWeightAveraging(decay=job.average)] if job.average else []
     if job.save_every:
         # Every such save is at the end of an epoch.
         epochs = -(-job.save_every * job.accumulate // job.batches_per_epoch)
         options = {"save_last": True, "save_on_exception": job.save_on_signal}
-        callbacks.append(ModelCheckpoint(folder, every_n_epochs=epochs, **options))  # type: ignore[arg-type]
+        saver = callbacks.ModelCheckpoint
+        chosen.append(with_known_options(saver, folder, every_n_epochs=epochs, **options))
     return Trainer(
         accelerator="cpu",
         devices=job.ranks,
         strategy=DDPStrategy(find_unused_parameters=job.has_unused_parameters),
-        plugins=plugins,
+        plugins=chosen_plugins(job.async_save, job.loss_scale),
         max_epochs=job.epochs,
         accumulate_grad_batches=job.accumulate,
         gradient_clip_val=job.clip,
         num_sanity_val_steps=0,
         log_every_n_steps=1,
         logger=_Recorder(observer),
-        callbacks=callbacks,
+        callbacks=chosen,
         enable_checkpointing=bool(job.save_every),
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -100,7 +97,8 @@ class LightningDistributed(pytorch.TorchAdapter):
     conventions = Conventions(average_copies_first=True)
 
     def train(self, job: Job, folder: Path, observer: Observer) -> Trained:
-        seed_everything(job.seed, verbose=False)
+        if job.is_seeded:
+            seed_everything(job.seed)
         module, trainer = _Module(job, observer), _trainer(job, folder, observer)
         # As documented, the sampler that Lightning adds always shuffles, and it splits no stream.
         loader = pytorch.loader(job)

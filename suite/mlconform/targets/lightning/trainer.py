@@ -2,72 +2,44 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch import LightningModule, Trainer, plugins, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers.logger import DummyLogger
-from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler
 
 from mlconform import on_ranks
 from mlconform.contracts.trainer import (
-    Adam,
     Arrays,
     Conventions,
     Evaluated,
-    Examples,
     Job,
     Metrics,
     Trained,
     TrainerAdapter,
+    pytorch,
 )
 
 _Value = TypeVar("_Value")
-
-
-class _Linear(nn.Module):
-    def __init__(self, job: Job) -> None:
-        super().__init__()
-        self.dropout = nn.Dropout(job.dropout)
-        self.kernel = nn.Parameter(torch.tensor(job.weights["kernel"]))
-        self.bias = nn.Parameter(torch.tensor(job.weights["bias"]))
-
-    def forward(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        logits = self.dropout(inputs) @ self.kernel + self.bias
-        return nn.functional.binary_cross_entropy_with_logits(logits, labels)
-
-
-class _Tokens(nn.Module):
-    def __init__(self, job: Job) -> None:
-        super().__init__()
-        weights = {name: torch.tensor(values) for name, values in job.weights.items()}
-        self.embedding = nn.Embedding(job.classes, job.features, _weight=weights["embedding"])
-        self.positions = nn.Buffer(weights["positions"])
-        self.output = nn.Linear(job.features, job.classes)
-        self.output.weight, self.output.bias = self.embedding.weight, nn.Parameter(weights["bias"])
-
-    def forward(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        logits = self.output(self.embedding(inputs) + self.positions)
-        return nn.functional.cross_entropy(logits.transpose(1, 2), labels)
 
 
 class _Probe(LightningModule):
     def __init__(self, job: Job) -> None:
         super().__init__()
         self.job = job
-        self.model = _Tokens(job) if job.model == "tokens" else _Linear(job)
+        self.model = pytorch.Probe(job)
         self.evaluations: dict[int, Metrics] = {}
 
     def _loss(self, name: str, inputs: Tensor, labels: Tensor) -> Tensor:
         # Lightning scales the loss only under float16 autocast, and the job asks for float32.
         with torch.autocast("cpu", enabled=False) if self.job.loss_scale else nullcontext():
-            loss: Tensor = self.model(inputs, labels)
+            loss = self.model.loss(self.model(inputs), labels)
         self.log(name, loss, batch_size=len(inputs), sync_dist=True)
         return loss
 
@@ -76,30 +48,15 @@ class _Probe(LightningModule):
         if loss is not None and not self.trainer.sanity_checking:
             self.evaluations[self.global_step] = {"loss": float(loss)}
 
-    def training_step(self, batch: list[Tensor]) -> Tensor:
+    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
         return self._loss("loss", *batch)
 
-    def validation_step(self, batch: list[Tensor]) -> Tensor:
+    def validation_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
         return self._loss("val_loss", *batch)
 
     def configure_optimizers(self) -> Any:
-        job, rule = self.job, self.job.optimizer
-        matrix, bias = self.parameters()
-        groups: list[dict[str, Any]] = [
-            {"params": [matrix], "weight_decay": job.l2 or job.weight_decay},
-            {"params": [bias], "weight_decay": 0.0},
-        ]
-        is_scheduled = job.schedule or job.warmup
-        rate = 1.0 if is_scheduled else job.rate
-        adam = torch.optim.AdamW if job.weight_decay else torch.optim.Adam
-        optimizer = (
-            adam(groups, rate, (rule.beta_1, rule.beta_2), rule.epsilon)
-            if isinstance(rule, Adam)
-            else torch.optim.SGD(groups, rate, rule.momentum)
-        )
-        if not is_scheduled:
-            return optimizer
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: job.rate_at(step))
+        optimizer = pytorch.optimizer(self.job, self.model)
+        scheduler = pytorch.scheduler(self.job, optimizer)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
@@ -114,21 +71,8 @@ class _Recorder(DummyLogger):
             self.losses[step + 1] = metrics["loss"]
 
 
-class _Stream(IterableDataset[Any]):
-    def __init__(self, rows: TensorDataset) -> None:
-        self._rows = rows
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self._rows[number] for number in range(len(self._rows)))
-
-
-def _rows(job: Job, examples: Examples) -> Any:
-    rows = TensorDataset(torch.tensor(examples.inputs), torch.tensor(examples.labels))
-    return _Stream(rows) if job.iterable else rows
-
-
 def _train_loader(job: Job) -> DataLoader[Any]:
-    rows = _rows(job, job.train)
+    rows = pytorch.dataset(job, job.train)
     size, shuffle = job.batch_size // job.replicas, job.shuffle_buffer > 0
     if job.replicas > 1 and not shuffle:
         # As documented, the sampler that Lightning adds always shuffles the training data.
@@ -140,7 +84,7 @@ def _train_loader(job: Job) -> DataLoader[Any]:
 def _validation_loader(job: Job) -> DataLoader[Any]:
     # Without a generator of its own, a loader draws from the one that dropout uses.
     size, generator = job.validation_batch_size // job.replicas, torch.Generator()
-    return DataLoader(_rows(job, job.validation), size, generator=generator)
+    return DataLoader(pytorch.dataset(job, job.validation), size, generator=generator)
 
 
 def _savers(job: Job, folder: Path | None) -> list[Any]:
@@ -159,19 +103,23 @@ def _savers(job: Job, folder: Path | None) -> list[Any]:
     return [newest, ModelCheckpoint(folder / "best", monitor="val_loss")]
 
 
+def chosen_plugins(async_save: bool, loss_scale: float | None) -> list[Any]:
+    chosen: list[Any] = [plugins.AsyncCheckpointIO()] if async_save else []
+    if loss_scale:
+        scaler = torch.amp.GradScaler("cpu", loss_scale)
+        chosen.append(plugins.MixedPrecision("16-mixed", "cpu", scaler))
+    return chosen
+
+
 def _trainer(job: Job, folder: Path | None, logger: Any = False) -> Trainer:
-    seed_everything(job.seed, verbose=False)
-    plugins: list[Any] = [AsyncCheckpointIO()] if job.async_save else []
-    if job.loss_scale:
-        scaler = torch.amp.GradScaler("cpu", job.loss_scale)
-        plugins.append(MixedPrecision("16-mixed", "cpu", scaler))
+    seed_everything(job.seed)
+    precision: dict[str, Any] = {"precision": "bf16-mixed"} if job.precision == "bfloat16" else {}
     interval = job.evaluate_every_batches or (job.evaluate_every or 0) * job.accumulate
     return Trainer(
         accelerator="cpu",
         devices=job.replicas,
         strategy="ddp" if job.replicas > 1 else "auto",
-        precision="bf16-mixed" if job.precision == "bfloat16" else None,
-        plugins=plugins,
+        plugins=chosen_plugins(job.async_save, job.loss_scale),
         max_steps=-1 if job.epochs else job.steps,
         max_epochs=job.epochs,
         accumulate_grad_batches=job.accumulate,
@@ -184,12 +132,8 @@ def _trainer(job: Job, folder: Path | None, logger: Any = False) -> Trainer:
         enable_checkpointing=bool(savers),
         enable_progress_bar=False,
         enable_model_summary=False,
+        **precision,
     )
-
-
-def _weights(state: Mapping[str, Tensor]) -> Arrays:
-    names = {"model.embedding.weight": "embedding"}
-    return {names.get(key, key.rpartition(".")[2]): each.numpy() for key, each in state.items()}
 
 
 def _on_replicas(job: Job, function: Callable[[], _Value]) -> _Value:
@@ -207,7 +151,7 @@ def _fit(job: Job, folder: Path) -> Trained:
     )
     return Trained(
         step=trainer.global_step,
-        weights=_weights(probe.state_dict()),
+        weights=pytorch.weights(probe.state_dict()),
         losses=recorder.losses,
         evaluations=probe.evaluations,
         devices={parameter.device.type for parameter in probe.parameters()},
@@ -222,7 +166,7 @@ def _validate(job: Job, times: int, folder: Path | None = None) -> Evaluated:
     runs = [trainer.validate(probe, loader, last, verbose=False) for _ in range(times)]
     return Evaluated(
         results=[{"loss": run[0]["val_loss"]} if run else {} for run in runs],
-        weights=_weights(probe.state_dict()),
+        weights=pytorch.weights(probe.state_dict()),
         replicas=trainer.world_size,
     )
 
@@ -234,7 +178,7 @@ class LightningTrainer(TrainerAdapter):
         *("schedule", "l2", "clip", "accumulate", "shuffle", "dropout", "replicas"),
         *("checkpoint", "rotation", "best", "evaluate", "eval_from_checkpoint", "mixed_precision"),
         *("adamw", "warmup", "token_model", "loss_scaling", "epochs", "iterable", "async_save"),
-        "evaluate_mid_window",
+        *("evaluate_mid_window", "group_rates"),
     )
     conventions = Conventions(short_window="scaled")
 
@@ -243,7 +187,7 @@ class LightningTrainer(TrainerAdapter):
 
     def checkpoints(self, job: Job, folder: Path) -> Mapping[int, Arrays]:
         states = (torch.load(path, weights_only=True) for path in folder.glob("*.ckpt"))
-        return {state["global_step"]: _weights(state["state_dict"]) for state in states}
+        return {state["global_step"]: pytorch.weights(state["state_dict"]) for state in states}
 
     def best(self, job: Job, folder: Path) -> Arrays:
         # After a restart it may keep two. The later is the one that `best_model_path` names.

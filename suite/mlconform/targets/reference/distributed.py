@@ -60,7 +60,8 @@ class ReferenceDistributed(pytorch.TorchAdapter):
         if job.device == "gpu":
             torch.cuda.set_device(device)
         distributed.init_process_group("nccl" if job.device == "gpu" else "gloo")
-        torch.manual_seed(job.seed + job.data_rank)
+        if job.is_seeded:
+            torch.manual_seed(job.seed + job.data_rank)
         probe = pytorch.Probe(job, observer).to(device)
         model: nn.Module = (
             nn.parallel.DistributedDataParallel(

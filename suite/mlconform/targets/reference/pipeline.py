@@ -40,7 +40,7 @@ class ReferencePipeline(PipelineAdapter):
     packages = ("numpy",)
     capabilities = frozenset(
         {"map", "batch", "shuffle", "filter", "shard", "stream", "random_map", "state"}
-        | {"parallel", "processes", "sync", "epochs", "timeout", "stream_state"}
+        | {"parallel", "processes", "sync", "epochs", "timeout", "stream_state", "skip"}
     )
     conventions = Conventions(uneven_shards="padded", read_ahead=100)
 

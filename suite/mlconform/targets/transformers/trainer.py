@@ -122,7 +122,7 @@ class TransformersTrainer(TrainerAdapter):
     capabilities = (
         *("schedule", "warmup", "adamw", "clip", "accumulate", "shuffle", "dropout", "epochs"),
         *("iterable", "token_model", "masked_loss", "mixed_precision", "evaluate"),
-        *("checkpoint", "rotation", "best", "resume_data"),
+        *("checkpoint", "rotation", "best", "resume_data", "group_rates"),
     )
     conventions = Conventions(reported_loss="window", short_window="averaged")
 

@@ -22,6 +22,14 @@ class ShufflesWithTheRanksSeed(Toy):
         return [self.job.seed, self.state.epoch]
 
 
+@fault("DIST-11", "unseeded")
+class DrawsAShufflesSeedOnEachRank(Toy):
+    """Lightning-AI/pytorch-lightning#17713"""
+
+    def shuffle_seed(self):
+        return super().shuffle_seed() if self.job.is_seeded else np.random.randint(2**31)
+
+
 @fault("DIST-11", "workers", "stream-workers")
 class EachWorkerReadsTheWholeShare(Toy):
     def share(self, rows):

@@ -58,6 +58,14 @@ class DividesByTheWindowAgain(Toy):
         return {name: each / self.job.accumulate for name, each in super().mean(parts).items()}
 
 
+@fault("DIST-04", "whole-windows", "deferred")
+class KeepsOnlyTheEndsOfAWindow(Toy):
+    """deepspeedai/DeepSpeed#7967"""
+
+    def of_all_ranks(self, parts):
+        return super().of_all_ranks([parts[0], *parts[1:][-1:]])
+
+
 @fault("DIST-04", "short-window")
 class DropsTheShortWindow(Toy):
     def windows(self):

@@ -97,6 +97,12 @@ class ForgetsTheEpoch(Loader):
         super().restore(state | {"epoch": 0})
 
 
+@fault("PIPE-01", "skip")
+class SkipsOnlyInTheFirstEpoch(Loader):
+    def skip(self, rows, stage):
+        return rows if self.epoch else super().skip(rows, stage)
+
+
 @fault("PIPE-31", "epoch-end")
 class WrapsRoundAtTheEpochsEnd(Loader):
     def restore(self, state):

@@ -41,7 +41,15 @@ class SkipsAgainInLaterEpochs(OneEpochLoader):
         self.toy.loaded = self.delivered
 
 
-@fault("PIPE-31", "scenarios", base=IteratorPerEpoch)
+@fault("PIPE-01", "skip-chunks")
+class SkipsWithinTheFirstChunk(Loader):
+    """huggingface/datasets#8236"""
+
+    def skip(self, rows, stage):
+        return itertools.islice(rows, min(stage.count, 1000), None)
+
+
+@fault("PIPE-31", "after-end", "after-end-batches", "scenarios", base=IteratorPerEpoch)
 class ResumesIntoAnEmptyEpoch(StartsTheNextEpoch):
     """meta-pytorch/data#1437"""
 

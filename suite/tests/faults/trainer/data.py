@@ -40,6 +40,17 @@ class DropsTheRemainder(Toy):
         return (b for b in super().batches(job) if b is None or len(b) == job.batch_size)
 
 
+@fault("TRN-08", "short-window")
+class SizesTheLastWindowByItsExamples(Toy):
+    """huggingface/transformers#37777"""
+
+    conventions = Conventions(short_window="averaged")
+
+    def windows(self, job):
+        rest = len(job.train) % job.accumulate or job.accumulate
+        return (w if len(w) == job.accumulate else w[:rest] for w in super().windows(job))
+
+
 @fault("TRN-09", "default")
 class SeedsFromAStringsHash(Toy):
     def order(self, job, epoch):

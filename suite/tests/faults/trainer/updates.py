@@ -293,3 +293,26 @@ class NeverLowersTheScale(Toy):
 class StartsTheScaleAgain(Toy):
     def restored(self, job, saved):
         return dataclasses.replace(saved, scale=job.loss_scale)
+
+
+@fault("TRN-03", "groups")
+@fault("TRN-51", "plateau-groups")
+class SchedulesEveryGroupLikeTheFirst(Toy):
+    """deepspeedai/DeepSpeed#8171"""
+
+    def group_factor(self, job, name):
+        return 1 if job.warmup or job.schedule else super().group_factor(job, name)
+
+
+@fault("TRN-53", "static")
+class KeepsTheFixedScaleInTheGradient(Toy):
+    def mean(self, job, parts):
+        return scaled(super().mean(job, parts), job.static_loss_scale or 1)
+
+
+@fault("TRN-53", "static-and-dynamic")
+class RemovesAFixedScaleThatItNeverApplied(Toy):
+    """keras-team/keras#21233"""
+
+    def unscaled(self, job, state, gradients):
+        return scaled(super().unscaled(job, state, gradients), 1 / (job.static_loss_scale or 1))

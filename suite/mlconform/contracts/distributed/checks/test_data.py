@@ -37,6 +37,13 @@ def epochs_of(run: Run) -> list[list[int]]:
     case(
         "rank-seeds", needs=["shuffle"], ranks=2, rows=12, settings={"shuffle_seed": 5, "seed": 5}
     ),
+    case(
+        "unseeded",
+        needs=["shuffle"],
+        ranks=2,
+        rows=24,
+        settings={"shuffle_seed": 5, "is_seeded": False},
+    ),
     case("workers", needs=["loader_workers"], ranks=2, rows=12, settings={"loader_workers": 2}),
     case("stream", needs=["stream"], ranks=2, rows=12, settings={"stream": True}),
     case(

@@ -3,7 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from mlconform.checking import Device, NotApplicable, Raised, Violation, case, requirement
+from mlconform.checking import (
+    Device,
+    NotApplicable,
+    PartsFailed,
+    Raised,
+    Violation,
+    case,
+    classify,
+    requirement,
+)
 from mlconform.contracts.distributed.harness import problems
 from mlconform.contracts.distributed.harness.distributed import Distributed
 from mlconform.contracts.distributed.harness.observer import Plan
@@ -66,28 +75,26 @@ def test_resumes_from_the_newest_of_many(distributed: Distributed, device: Devic
     history.resume(job, Plan(), saved=11)
 
 
-def repeatable_fields(first: Run, second: Run, batches: int) -> dict[str, str]:
-    """Those of a batch that the seed fixes, each with its name in a message."""
+_FIELDS = {"rows": "rows", "draw": "random number"}
+
+
+def repeatable_fields(first: Run, second: Run, batches: int) -> list[str]:
+    """Those of a batch that the seed fixes."""
     pairs = list(zip(first.batches(0)[:batches], second.batches(0), strict=False))
-    return {
-        field: what
-        for field, what in {"rows": "rows", "draw": "random number"}.items()
-        if all(getattr(one, field) == getattr(other, field) for one, other in pairs)
-    }
+    return [f for f in _FIELDS if all(getattr(one, f) == getattr(other, f) for one, other in pairs)]
 
 
-def assert_same_batches(run: Run, unbroken: Run, start: int, fields: dict[str, str]) -> None:
+def assert_same_batches(run: Run, unbroken: Run, start: int, field: str) -> None:
     pairs = zip(run.updates, unbroken.updates[start:], strict=False)
     for number, (update, due) in enumerate(pairs, start + 1):
         for rank, (own, expected) in enumerate(zip(update, due, strict=True)):
-            for field, what in fields.items():
-                got, want = (getattr(each.batches[0], field) for each in (own, expected))
-                if got != want:
-                    raise Violation(
-                        f"the {what} of rank {rank} in update {number}, having resumed from update "
-                        f"{start}: got {got}, expected {want}\n"
-                        f"The job was {problems.described(run.job)}."
-                    )
+            got, want = (getattr(each.batches[0], field) for each in (own, expected))
+            if got != want:
+                raise Violation(
+                    f"the {_FIELDS[field]} of rank {rank} in update {number}, having resumed from "
+                    f"update {start}: got {got}, expected {want}\n"
+                    f"The job was {problems.described(run.job)}."
+                )
 
 
 @requirement(
@@ -111,11 +118,22 @@ def test_resumes_the_data(
     first = history.begin(job, Plan(killed_after=interval + 1))
     if not (fields := repeatable_fields(first, unbroken, interval)):
         raise NotApplicable("Two runs with one seed differ, even without a resume.")
+    # Each is a part of the case, so that other random numbers hide no repeated row.
+    wrong: dict[str, Violation] = {}
     for count in range(1, resumes + 1):
         plan = Plan(killed_after=interval + 1) if count < resumes else Plan()
         run, start = history.resume(job, plan, saved=count * interval)
-        assert_same_batches(run, unbroken, start, fields)
-    assert_windows(run, distributed.conventions, after=start)
+        for field in fields:
+            try:
+                assert_same_batches(run, unbroken, start, field)
+            except Violation as error:
+                wrong.setdefault(field, error)
+        if "rows" in wrong:
+            break
+    if "rows" not in wrong:
+        assert_windows(run, distributed.conventions, after=start)
+    if wrong:
+        raise PartsFailed({field: classify(error) for field, error in wrong.items()})
 
 
 def assert_resumes_or_refuses(distributed: Distributed, before: Job, after: Job) -> None:

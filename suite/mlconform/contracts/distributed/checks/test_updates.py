@@ -100,20 +100,19 @@ def test_replicas_stay_identical(distributed: Distributed, device: Device) -> No
 
 @requirement(
     "DIST-04",
-    case("whole-windows", batches=4, deferred=False),
-    case("short-window", batches=3, deferred=False),
-    case("deferred", needs=["deferred_sync"], batches=4, deferred=True),
-    case("deferred-short-window", needs=["deferred_sync"], batches=3, deferred=True),
+    # A window of three has a micro-batch that is neither its first nor its last.
+    case("whole-windows", window=3, deferred=False),
+    case("short-window", window=2, deferred=False),
+    case("deferred", needs=["deferred_sync"], window=3, deferred=True),
+    case("deferred-short-window", needs=["deferred_sync"], window=2, deferred=True),
     seconds=2,
 )
-def test_accumulates(
-    distributed: Distributed, device: Device, batches: int, deferred: bool
-) -> None:
+def test_accumulates(distributed: Distributed, device: Device, window: int, deferred: bool) -> None:
     def check(layout: Layout) -> None:
-        job = distributed.job(layout, batches=batches, epochs=2, accumulate=2, defer_sync=deferred)
-        train_and_judge(distributed, job)
+        settings = {"epochs": 2, "accumulate": window, "defer_sync": deferred}
+        train_and_judge(distributed, distributed.job(layout, batches=3, **settings))
 
-    # The scenarios try each layout with whole windows.
+    # The scenarios try each layout with whole windows of two.
     distributed.on_each(distributed.outer_layouts, check)
 
 

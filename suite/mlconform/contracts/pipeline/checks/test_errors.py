@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mlconform.checking import Array, Raised, Violation, case, refuses, requirement
+from mlconform.checking import Array, NotApplicable, Raised, Violation, case, refuses, requirement
 from mlconform.contracts.pipeline.harness.bad_rows import (
     Event,
     Failure,
@@ -141,7 +141,13 @@ def read_past_errors(read: Callable[[], Item | None], most: int) -> list[int | N
 def test_goes_on_after_exceptions(pipelines: Pipelines, workers: int) -> None:
     failure = Failure(range(9, 80, 7), mended=(mended := pipelines.folder() / "mended"))
     source, maps = struck_by(failure, 100, workers)
-    built = pipelines.build(source, *maps)
+    try:
+        built = pipelines.build(source, *maps)
+    except Raised:
+        pipelines.epoch(Numbered(100).table(), *maps)
+        raise NotApplicable(
+            "It reads the table, and raises, while the pipeline is built."
+        ) from None
     with contextlib.suppress(Raised):
         iteration = built.iterate()
         start = read_past_errors(iteration.read, 2)

@@ -29,8 +29,8 @@ from mlconform.contracts.pipeline.harness.delivered_items import (
 )
 from mlconform.contracts.pipeline.harness.pipelines import Pipelines
 from mlconform.contracts.pipeline.harness.probes import on_workers
-from mlconform.contracts.pipeline.harness.sources import NUMBER, Numbered, table
-from mlconform.contracts.pipeline.recipe import Batch, Column, Filter, Shuffle, Stage, Table
+from mlconform.contracts.pipeline.harness.sources import LONG, NUMBER, Numbered, table
+from mlconform.contracts.pipeline.recipe import Batch, Column, Filter, Shuffle, Skip, Stage, Table
 
 
 @requirement(
@@ -43,6 +43,20 @@ def test_delivers_every_row_once(pipelines: Pipelines, streamed: bool, workers: 
     for rows in (2, 1, 1031) if workers == 1 else (1, 1031):
         with pipelines.build(Numbered(rows).source(streamed), *on_workers(workers)) as built:
             built.assert_epoch(built.iterate().epoch(), rows, when=f"of {rows} rows")
+
+
+@requirement(
+    "PIPE-01",
+    case("skip", needs=["skip"], rows=20, count=3, epochs=2),
+    case("skip-chunks", needs=["skip"], rows=LONG, count=LONG - 70, epochs=1),
+)
+def test_skips_only_the_first_rows(
+    pipelines: Pipelines, rows: int, count: int, epochs: int
+) -> None:
+    due = [[row] for row in range(count, rows)]
+    for epoch, items in enumerate(pipelines.build(table(rows), Skip(count)).epochs(epochs)):
+        when = f"of {rows} rows after skipping {count}, in epoch {epoch}"
+        assert_groups(got=groups_of(items), expected=due, when=when)
 
 
 @requirement(

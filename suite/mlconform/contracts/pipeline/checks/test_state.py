@@ -71,6 +71,17 @@ def test_resumes_anywhere(pipelines: Pipelines, attempts: list[list[int]]) -> No
     assert_resumes(pipelines, shuffled_if_possible(pipelines), *attempts)
 
 
+@requirement(
+    "PIPE-31",
+    case("after-end", batch=[]),
+    case("after-end-batches", needs=["batch"], batch=[Batch(4)]),
+)
+def test_resumes_after_the_end(pipelines: Pipelines, batch: list[Stage]) -> None:
+    for stages in dict.fromkeys([tuple(batch), (*shuffled_if_possible(pipelines), *batch)]):
+        resuming = Resuming(pipelines, Setup(20, stages=stages), epochs=3)
+        resuming.assert_resumes([resuming.lengths()[0] + 1])
+
+
 @requirement("PIPE-31", case("random-map", needs=["random_map"]))
 def test_resumes_its_random_numbers(pipelines: Pipelines) -> None:
     assert_resumes(pipelines, [RandomMap("random")], [5])

@@ -90,6 +90,19 @@ def test_treats_the_remainder_as_declared(trainer: Trainer, device: Device) -> N
     )
 
 
+@requirement("TRN-08", case("short-window", needs=["accumulate"]))
+def test_uses_the_examples_of_a_short_window(trainer: Trainer, device: Device) -> None:
+    """How much they count is left to TRN-07, so that a wrong weight hides no lost batch."""
+    # Counted in examples, the last window would be shorter than it is in batches.
+    job = one_hot(device, 19, accumulate=3, steps=2)
+    got, due = (
+        np.sign(weights["kernel"][:, 0])
+        for weights in (trainer.train(job).weights, trainer.expect(job).weights[-1])
+    )
+    when = "in 2 updates of up to 3 batches of 4, from 19 examples (1 stands for any use)"
+    assert_uses(got=got, expected=due, when=when)
+
+
 @requirement("TRN-08", case("shuffled-remainder", needs=["shuffle"]))
 def test_shuffles_the_remainder_too(trainer: Trainer, device: Device) -> None:
     if trainer.conventions.shuffle_crosses_epochs:

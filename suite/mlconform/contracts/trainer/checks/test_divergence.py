@@ -141,6 +141,22 @@ def test_unscales_the_gradient(trainer: Trainer, device: Device, changes: Change
 
 @requirement(
     "TRN-53",
+    case("static", needs=["static_loss_scaling"], dynamic=None),
+    case("static-and-dynamic", needs=["static_loss_scaling"], dynamic=1024.0),
+)
+def test_unscales_by_a_fixed_factor(
+    trainer: Trainer, device: Device, dynamic: float | None
+) -> None:
+    job = probe(device, static_loss_scale=64.0, loss_scale=dynamic)
+    if dynamic and refuses(lambda: trainer.train(job)):
+        trainer.train(dataclasses.replace(job, loss_scale=None))
+        return
+    how = "with a fixed loss scale of 64" + ", and a dynamic one from 1024" * bool(dynamic)
+    trainer.assert_follows_oracle(job, how)
+
+
+@requirement(
+    "TRN-53",
     case("overflow", accumulate=1),
     case("overflow-accumulate", needs=["accumulate"], accumulate=2),
 )

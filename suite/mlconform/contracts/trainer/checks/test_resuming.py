@@ -14,6 +14,7 @@ from mlconform.checking import (
     Violation,
     assert_identical,
     case,
+    holds,
     refuses,
     requirement,
 )
@@ -46,11 +47,15 @@ def assert_idle(trainer: Trainer, job: Job, folder: Path, first: Trained, when: 
         raise Violation(f"step {when}: got {again.step}, expected {first.step}")
 
 
-@requirement("TRN-13", case("finished"))
-def test_a_finished_run_does_nothing(trainer: Trainer, device: Device) -> None:
-    job = probe(device, steps=12, save_every=3)
+def assert_stays_finished(trainer: Trainer, device: Device, steps: int) -> None:
+    job = probe(device, steps=steps, save_every=3)
     first, folder = in_legs(trainer, job)
-    assert_idle(trainer, job, folder, first, "after a finished run of 12 steps was run again")
+    assert_idle(trainer, job, folder, first, f"after a finished run of {steps} steps was run again")
+
+
+@requirement("TRN-13", case("finished", steps=12), case("finished-mid-epoch", steps=6))
+def test_a_finished_run_does_nothing(trainer: Trainer, device: Device, steps: int) -> None:
+    assert_stays_finished(trainer, device, steps)
 
 
 @requirement("TRN-13", case("past-the-end"))
@@ -110,7 +115,12 @@ def test_counts_past_a_power_of_ten(
         kept = list(trainer.checkpoints(job, folder))
         if keep and (len(kept) != keep or kept[0] < 2 * every):
             raise Violation(f"checkpoints {when}, keeping the newest {keep}: got {kept}")
-        assert_idle(trainer, job, folder, trained, f"{when}, when the second is run again")
+        try:
+            assert_idle(trainer, job, folder, trained, f"{when}, when the second is run again")
+        except Violation:
+            if not holds(lambda: assert_stays_finished(trainer, device, 6)):
+                raise NotApplicable("No finished run stays finished: see TRN-13.") from None
+            raise
 
 
 @requirement(

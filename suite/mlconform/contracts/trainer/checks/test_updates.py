@@ -16,7 +16,13 @@ from mlconform.checking import (
     requirement,
 )
 from mlconform.contracts.trainer.harness import reports
-from mlconform.contracts.trainer.harness.problems import SCHEDULE, examples, probe, unevenly_masked
+from mlconform.contracts.trainer.harness.problems import (
+    SCHEDULE,
+    examples,
+    full_batches,
+    probe,
+    unevenly_masked,
+)
 from mlconform.contracts.trainer.harness.resuming import assert_final_step_saved, in_legs
 from mlconform.contracts.trainer.harness.trainer import Trainer
 from mlconform.contracts.trainer.job import Adam, Job, Sgd
@@ -89,6 +95,7 @@ def test_follows_the_optimiser(trainer: Trainer, device: Device, changes: Change
     case("sgd", changes={}),
     case("adam", changes={"optimizer": Adam()}),
     case("loops", changes={"steps_per_loop": 4}),
+    case("groups", needs=["group_rates"], changes={"bias_factor": 0.25}),
     ACCUMULATE,
 )
 def test_follows_the_schedule(trainer: Trainer, device: Device, changes: Changes) -> None:
@@ -109,6 +116,23 @@ def test_warms_up(trainer: Trainer, device: Device, changes: Changes) -> None:
     trainer.assert_follows_oracle(
         job, f"with a warm-up of {job.warmup}, from {first:g} to {job.rate}"
     )
+
+
+@requirement(
+    "TRN-51",
+    case("plateau", bias_factor=1.0),
+    case("plateau-groups", needs=["group_rates"], bias_factor=0.25),
+)
+def test_warms_up_to_the_jobs_rate(trainer: Trainer, device: Device, bias_factor: float) -> None:
+    """Only an update well after the warm-up is judged, so that a late start hides no wrong end."""
+    job = full_batches(device, steps=7, warmup=3, bias_factor=bias_factor)
+    before = trainer.train(dataclasses.replace(job, steps=job.steps - 1)).weights
+    last = trainer.expect(dataclasses.replace(job, weights=before, steps=1, warmup=0))
+    last.require_movement()
+    when = f"after update 7, at the rate of {job.rate} that a warm-up of 3 has reached"
+    when += f", times {bias_factor} for the bias" * (bias_factor != 1)
+    got = trainer.train(job).weights
+    assert_close(got=got, expected=last.weights[1], tolerance=oracle.tolerance(job), when=when)
 
 
 @requirement(

@@ -19,6 +19,7 @@ _PREREQUISITES = {
     "eval_from_checkpoint": ("checkpoint",),
     "ranking": ("evaluate",),
     "resume_data": ("checkpoint",),
+    "static_loss_scaling": ("loss_scaling",),
     "async_save": ("checkpoint",),
     "evaluate_mid_window": ("evaluate", "accumulate"),
 }

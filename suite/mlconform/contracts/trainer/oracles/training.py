@@ -92,7 +92,8 @@ def train(job: Job, conventions: Conventions, *, by_batch: bool = False, skipped
         for name, slope in slopes.items():
             decay = 0.0 if name == "bias" else job.weight_decay
             move = optimizer.step(name, share * slope, update + counted) + decay * weights[name]
-            weights[name] = weights[name] - job.rate_at(update + ahead) * move
+            rate = job.rate_at(update + ahead) * (job.bias_factor if name == "bias" else 1.0)
+            weights[name] = weights[name] - rate * move
         run.weights.append(weights)
     return run
 

@@ -1,4 +1,4 @@
-"""What Keras's `use_ema` does wrong on the TensorFlow back end, shown with Keras alone."""
+"""What Keras's `use_ema` does wrong, shown with Keras alone."""
 
 import math
 import os
@@ -6,11 +6,15 @@ import os
 import numpy as np
 import pytest
 
-os.environ.update(KERAS_BACKEND="tensorflow", NO_GCE_CHECK="true")
+os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+os.environ["NO_GCE_CHECK"] = "true"
 
 import keras
 
 ONE = np.ones((1, 1), np.float32)
+on_tensorflow = pytest.mark.skipif(
+    keras.backend.backend() != "tensorflow", reason="The other back ends swap by copying."
+)
 
 
 class Model(keras.Model):
@@ -74,6 +78,7 @@ def test_ema_14_a_half_precision_average_never_moves(dtype):
     assert average(model) == 1
 
 
+@on_tensorflow
 def test_ema_16_evaluating_changes_the_average():
     model = averaged_and_live(1e-8, 1.0)
 
@@ -94,6 +99,7 @@ def test_ema_23_other_names_are_accepted_and_other_shapes_load_in_part(tmp_path)
     assert average(renamed) == average(reshaped) == 7
 
 
+@on_tensorflow
 def test_ema_24_evaluating_changes_the_live_weights():
     model = averaged_and_live(1.0, 1e-8)
 

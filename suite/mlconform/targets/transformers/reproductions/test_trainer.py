@@ -70,6 +70,10 @@ def test_trn_11_an_evaluation_changes_the_random_numbers_of_training(tmp_path):
     assert watched[1] != plain[1]
 
 
+def test_trn_13_a_run_that_finished_in_mid_epoch_trains_on(tmp_path):
+    test_trn_43_a_finished_run_makes_one_more_update(tmp_path)
+
+
 def test_trn_15_a_stream_starts_again_after_its_first_pass(tmp_path):
     assert weight(tmp_path / "unbroken", Stream(), 5) == 1 - 111 - 1 - 10
     assert weight(tmp_path / "resumed", Stream(), 4, 5) == 1 - 111 - 1 - 1

@@ -1,32 +1,26 @@
-"""Described tensors as a Keras layer, on the TensorFlow back end."""
+"""Described tensors as a Keras layer. Choose the back end before importing it."""
 
-import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-os.environ["KERAS_BACKEND"] = "tensorflow"
-# TensorFlow would take a GPU by itself, and this target declares the CPU.
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
-
 import keras
 import numpy as np
-import tensorflow as tf
 
 from mlconform import Device
 from mlconform.contracts.ema import Arrays, Model, Tensor
 
-__all__ = ["KerasModel", "devices_of", "keras", "to_numpy"]
-
 
 def to_numpy(variables: Mapping[str, Any]) -> Arrays:
-    return {
-        name: v.numpy().astype("float32" if v.dtype == "bfloat16" else v.dtype)
-        for name, v in variables.items()
-    }
+    def widened(variable: Any) -> Any:
+        return keras.ops.cast(variable, "float32") if variable.dtype == "bfloat16" else variable
+
+    return {n: np.array(keras.ops.convert_to_numpy(widened(v))) for n, v in variables.items()}
 
 
 def devices_of(variables: Iterable[Any]) -> set[str]:
-    return {tf.DeviceSpec.from_string(v.value.device).device_type.lower() for v in variables}
+    """TensorFlow says "/job:localhost/replica:0/task:0/device:CPU:0", and torch "cpu"."""
+    names = (str(variable.value.device).lower() for variable in variables)
+    return {name.rpartition("device:")[2].partition(":")[0] for name in names}
 
 
 class Holder(keras.layers.Layer):
@@ -45,7 +39,7 @@ class KerasModel(Model):
                 setattr(self.layer, f"user_{len(self.variables)}", second_user)
                 continue
             self.variables[tensor.name] = self.layer.add_weight(
-                name=tensor.name,
+                name=tensor.name.replace(".", "_"),  # torch takes no dot in a name
                 shape=tensor.values.shape,
                 dtype=tensor.dtype,
                 initializer="zeros",
@@ -58,7 +52,7 @@ class KerasModel(Model):
 
     def write(self, values: Arrays) -> None:
         for name, array in values.items():
-            self.variables[name].assign(tf.cast(array, self.variables[name].dtype))
+            self.variables[name].assign(keras.ops.cast(array, self.variables[name].dtype))
 
     def devices(self) -> Collection[str]:
         return devices_of(self.variables.values())

@@ -1,0 +1,1 @@
+"""Run targets on releases that had a real fault, and on those that fixed it: tox -e replay"""

@@ -1,0 +1,7 @@
+"""Keras's average on the torch back end, which has optimisers and a loop of its own."""
+
+from mlconform.targets._shared.keras_ema import KerasEmaAdapter
+
+
+class KerasTorchEma(KerasEmaAdapter):
+    packages = ("keras", "torch")
