@@ -2,9 +2,11 @@
 
 import os
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import replay_tables
 from findings_page import PAGE, broken, real_targets
 from mlconform.core.errors import UsageError, unknown
 from mlconform.core.spec import Level, specs
@@ -71,7 +73,15 @@ def _block(name: str, page: Path) -> str:
             return _found(page)
         case ["targets", component] if component in specs():
             return _targets(component)
-    names = ["contracts", "found", *(f"targets {component}" for component in specs())]
+        case ["replay", "headline"]:
+            return textwrap.fill(replay_tables.headline(), 100)
+        case ["replay", part] if part == "rounds" or part.isdecimal():
+            header, *rows = (
+                replay_tables.faults(int(part)) if part.isdecimal() else replay_tables.rounds()
+            )
+            return _table(header, rows)
+    names = ["contracts", "found", "replay headline", "replay rounds", "replay 1"]
+    names += (f"targets {component}" for component in specs())
     raise UsageError(f"In {page}: {unknown('block', name.strip(), names)}")
 
 

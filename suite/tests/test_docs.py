@@ -194,7 +194,7 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         return target.exists() and (not anchor or anchor in anchors_of(target))
 
-    links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose_of(page))
+    links = re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", prose_of(page))
 
     assert [link for link in links if not exists(*link)] == []
 
