@@ -1,5 +1,0 @@
-import os
-
-os.environ["KERAS_BACKEND"] = "tensorflow"
-# TensorFlow would take a GPU by itself, and this target declares the CPU.
-os.environ["CUDA_VISIBLE_DEVICES"] = ""

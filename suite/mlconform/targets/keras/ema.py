@@ -1,5 +1,7 @@
 """Keras's average on the TensorFlow back end."""
 
+from . import backend  # noqa: F401  # isort: skip
+
 from mlconform.targets._shared.keras_ema import KerasEmaAdapter
 
 

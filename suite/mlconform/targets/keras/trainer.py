@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from . import backend  # noqa: F401  # isort: skip
+
 import keras
 import tensorflow as tf
 

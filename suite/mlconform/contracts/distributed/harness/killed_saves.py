@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from mlconform.contracts.distributed.harness.records import FileChange
 
 _VERBS = {"open": "write", "os.rename": "rename", "os.remove": "delete", "os.rmdir": "delete"}
+_QUIET_SECONDS = 0.4
 
 
 class Watch(NamedTuple):
@@ -31,6 +33,9 @@ def watch(plan: Watch, rank: int, folder: Path, note: Callable[[object], None]) 
         if event in _VERBS and os.getpid() == pid and (path := _changed(event, arguments, folder)):
             count += 1
             note(FileChange(_VERBS[event], path))
+            # Rank 0 goes first. Otherwise chance decides whether it mends a file that both write.
+            if rank and (rank, count) == (plan.victim, max(plan.at_change, 1)):
+                wait_for_quiet(folder, _QUIET_SECONDS)
             if (rank, count) == (plan.victim, plan.at_change):
                 _die_in_the_next_write() if event == "open" else os.kill(pid, signal.SIGKILL)
 
@@ -59,6 +64,12 @@ def _die_in_the_next_write() -> None:
         os.dup2(nowhere, standard)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
+
+
+def wait_for_quiet(folder: Path, seconds: float) -> None:
+    earlier = None
+    while seconds and earlier != (earlier := sizes(folder)):
+        time.sleep(seconds)
 
 
 def sizes(folder: Path) -> dict[Path, tuple[int, int]]:

@@ -99,7 +99,7 @@ class _Observer:
             update.weights = _weights(read_weights(), self._job, "What read_weights() returned")
         self._note(update)
         if self._number == plan.killed_after:
-            self._wait_for_quiet()
+            killed_saves.wait_for_quiet(self._folder, plan.quiet_seconds)
             os.kill(os.getpid(), signal.SIGKILL)
         if plan.save_watch and plan.save_watch.after_update == self._number:
             killed_saves.watch(plan.save_watch, self._job.rank, self._folder, self._note)
@@ -111,11 +111,6 @@ class _Observer:
     def averaged(self, loss: float, read_weights: Callable[[], Arrays]) -> None:
         weights = _weights(read_weights(), self._job, "What read_weights() returned")
         self._note(Amendment("average", Average(float(loss), weights)))
-
-    def _wait_for_quiet(self) -> None:
-        earlier = None
-        while self._plan.quiet_seconds and earlier != (earlier := killed_saves.sizes(self._folder)):
-            time.sleep(self._plan.quiet_seconds)
 
 
 def train_as_rank(

@@ -27,3 +27,14 @@ def test_dist_17_a_second_resume_of_a_stream_skips_rows():
 
     assert (first, second) == ([0, 2], [4, 6])
     assert third[0] > 8
+
+
+def test_dist_20_all_ranks_write_one_file(tmp_path):
+    def files(rank):
+        config = DataLoaderConfiguration(use_stateful_dataloader=True)
+        accelerator = Accelerator(cpu=True, dataloader_config=config)
+        accelerator.prepare(DataLoader(range(8)))
+        folder = accelerator.save_state(tmp_path / str(rank))
+        return [path.name for path in folder.glob("dl_*")]
+
+    assert on_two_ranks(files) == [["dl_state_dict.bin"]] * 2
