@@ -1,6 +1,7 @@
 """An `Accelerator` on CPU ranks, in the loop of its guides."""
 
 import itertools
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -109,9 +110,9 @@ class _Script:
 
 
 class Accelerate(pytorch.TorchAdapter):
-    packages = ("accelerate", "torch")
+    packages: Sequence[str] = ("accelerate", "torch")
     has_stateful_loader = False
-    capabilities = (
+    capabilities: Collection[str] = (
         *("replicated", "accumulate", "deferred_sync", "clip", "schedule", "evaluate"),
         *("shuffle", "stream", "loader_workers", "checkpoint", "resume_data", "consolidate"),
     )

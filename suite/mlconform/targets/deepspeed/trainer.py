@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -47,7 +48,7 @@ def _fit(job: Job, config: dict[str, Any]) -> Trained:
 class DeepSpeedTrainer(TrainerAdapter):
     packages = ("deepspeed", "torch")
     # The loop and the evaluation are its user's, and the distributed contract has its checkpoints.
-    capabilities = ("schedule", "warmup", "group_rates", "clip", "accumulate")
+    capabilities: Collection[str] = ("schedule", "warmup", "group_rates", "clip", "accumulate")
     more_config: ClassVar[dict[str, Any]] = {}
 
     def train(self, job: Job, folder: Path) -> Trained:

@@ -13,12 +13,12 @@ from mlconform.contracts.ema.pytorch import TorchModel
 from mlconform.targets.diffusers.ema import DiffusersAverage, DiffusersEma
 
 
-class _Parameters(ModelMixin, ConfigMixin):
+class _Parameters(ModelMixin, ConfigMixin):  # type: ignore[misc]
     """`save_pretrained` takes a class that it can build from a config."""
 
-    @register_to_config
+    @register_to_config  # type: ignore[untyped-decorator]
     def __init__(self, shapes: list[list[int]]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tensors = torch.nn.ParameterList(torch.empty(shape) for shape in shapes)
 
 
