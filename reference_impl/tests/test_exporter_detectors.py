@@ -160,6 +160,18 @@ def test_without_proposals(cache, tmp_path):
         assert_same(predictor(scene.image), eager(model, scene))
 
 
+def test_proposals_that_all_score_1_keep_their_order(cache, tmp_path):
+    model = trained_mask_rcnn(cache, rpn_post_nms_top_n_test=8)
+    model.rpn.head.cls_logits.bias.data += 100
+    scene = make_scene(3, seed=7)
+
+    report = export(model, EXAMPLES, tmp_path, ONE_CAPTURE)
+
+    assert len(eager(model, scene)["scores"])
+    for predictor in map(load_predictor, report.exported.values()):
+        assert_same(predictor(scene.image), eager(model, scene))
+
+
 def test_examples_without_a_detection_are_refused(mask_rcnn, tmp_path):
     with pytest.raises(ExportError, match="finds nothing in the examples"):
         export(mask_rcnn, [make_scene(0).image], tmp_path / "out", FORMATS, skip_if_fail=True)

@@ -18,6 +18,7 @@ from mlconform_reference.exporter.mask_rcnn.boxes import (
 
 _NO_LOGIT = -1e30
 _NO_SCORE = -1.0
+_TIE_BREAK = 2.0**-45  # A million times this is less than a step of float32.
 
 
 def propose(
@@ -29,8 +30,14 @@ def propose(
     boxes, scores = (
         torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*found, strict=True)
     )
-    scores, best = scores.topk(min(rpn.post_nms_top_n(), len(features) * rpn.pre_nms_top_n()))
-    return boxes.index_select(0, best), scores > _NO_SCORE
+    best = _best(scores, min(rpn.post_nms_top_n(), len(features) * rpn.pre_nms_top_n()))
+    return boxes.index_select(0, best), scores.index_select(0, best) > _NO_SCORE
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    """Sure proposals all score exactly 1. Of equal ones the model takes the first, topk any."""
+    places = torch.arange(scores.shape[0], dtype=torch.float64)
+    return (scores.double() * (1 - _TIE_BREAK * places)).topk(count).indices
 
 
 def _level(
