@@ -64,7 +64,7 @@ class Project:
 
     def write(self, name, text):
         path = self.folder / name
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
         return path
 
@@ -88,6 +88,10 @@ class Project:
 
     def run(self, *arguments):
         return self.mlconform("run", "--json=report.json", *arguments)
+
+    def audit(self, *options, script):
+        command = [sys.executable, script, "{out}"]
+        return self.mlconform("audit", "--json=report.json", *options, "--", *command)
 
     def pytest(self, *arguments):
         # Named like the entry point, which a bare checkout does not have.

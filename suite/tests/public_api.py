@@ -31,7 +31,7 @@ INTERNAL_MEMBERS = {
 COMMAND_LINES = (
     "mlconform.cli",
     "mlconform.plugin",
-    *(f"mlconform.cli.{name}" for name in ("baseline", "compare", "init", "run")),
+    *(f"mlconform.cli.{name}" for name in ("audit", "baseline", "compare", "init", "run")),
     *(f"mlconform_reference.{name}.cli" for name in ("collector.inlining", "exporter", "trainer")),
 )
 CONFIGS = (

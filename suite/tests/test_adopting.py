@@ -24,7 +24,7 @@ timeout = 30
 """
 
 
-@pytest.mark.parametrize("component", specs())
+@pytest.mark.parametrize("component", sorted(specs().keys() - {"script"}))
 def test_a_skeleton_says_what_to_fill_in_and_blames_nobody(project, component):
     hint = project.mlconform("init", component, "--output=mine.py").stdout
 

@@ -5,6 +5,8 @@ import os
 import re
 import shlex
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -30,7 +32,7 @@ def assert_console_block_is_true(project, page, position=0):
 def test_the_readmes_run(project):
     (project.folder / "suite").symlink_to(ROOT / "suite")
 
-    assert_console_block_is_true(project, "README.md")
+    assert_console_block_is_true(project, "README.md", 1)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +40,15 @@ def test_the_readmes_run(project):
 )
 def test_the_commands_on_verdicts(project, position):
     assert_console_block_is_true(project, "docs/verdicts.md", position)
+
+
+@pytest.mark.framework("torch")
+def test_the_readmes_audit(project):
+    project.write("train.py", blocks("README.md", "python")[0])
+    project.write("pyproject.toml", '[tool.mlconform]\nrequirement = ["RUN-14", "RUN-16"]')
+    project.environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+
+    assert_console_block_is_true(project, "README.md")
 
 
 def test_the_example_test_suite(project):
@@ -56,7 +67,7 @@ def test_the_example_test_suite(project):
     "component",
     [
         needing("torch" if name in ("distributed", "ema", "exporter") else "none", name)
-        for name in specs()
+        for name in sorted(specs().keys() - {"script"})
     ],
 )
 def test_the_example_adapter(project, component):
@@ -171,9 +182,13 @@ def test_ci_runs_the_readmes_test_command():
 
 
 def test_every_option_and_capability_is_described():
-    assert [name for name in OPTIONS if f"`--{name}" not in text_of("docs/running.md")] == []
+    assert [
+        name
+        for name in OPTIONS
+        if f"--{name}" not in text_of("docs/running.md") + text_of("docs/audit.md")
+    ] == []
     for component, spec in specs().items():
-        guide = text_of(f"docs/{component}-adapter.md")
+        guide = text_of(f"docs/{component}-adapter.md") if spec.capabilities else ""
         assert [name for name in spec.capabilities if f"`{name}`" not in guide] == []
 
 

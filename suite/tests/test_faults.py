@@ -7,8 +7,8 @@ from frameworks import needing
 from mlconform.core.checks import cases_of, checks_of
 from mlconform.core.spec import specs
 
-# These contracts have faults in the reference. The others' are in toys.
-FRAMEWORKS = {"ema": "torch", "trainer": "tensorflow"}
+# The others' faults are in toys that need no framework.
+FRAMEWORKS = {"ema": "torch", "script": "torch", "trainer": "tensorflow"}
 
 
 def pytest_generate_tests(metafunc):

@@ -75,7 +75,8 @@ def test_plain_tox_has_a_quick_real_target_for_each_contract(plain):
                 assert_installs(environment, target)
                 covered.add(component)
 
-    assert covered == specs().keys()
+    # Real scripts are other people's files. The tests audit loops of Lightning and transformers.
+    assert covered == specs().keys() - {"script"}
 
 
 def test_each_real_target_has_an_environment_with_its_pins_and_reproductions(tox):

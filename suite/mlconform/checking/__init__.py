@@ -3,6 +3,7 @@
 from mlconform.checking.adapter_calls import (
     arrange,
     call,
+    note_progress,
     refuses,
     restart_clock,
     retire_process,
@@ -30,6 +31,7 @@ from mlconform.checking.exceptions import (
     PackageAbsent,
     PartsFailed,
     Raised,
+    Unanswered,
     Vacuous,
     Violation,
     classify,
@@ -44,7 +46,7 @@ from mlconform.checking.interruptions import (
     giving_up_after,
     interrupting,
 )
-from mlconform.checking.processes import Processes, Subprocess
+from mlconform.checking.processes import Command, Processes, Subprocess
 from mlconform.checking.ranks import Rank, Ranks
 from mlconform.checking.scenarios import Scenario
 from mlconform.checking.slow_threads import slow_threads
@@ -71,6 +73,7 @@ __all__ = [
     "Arrays",
     "CheckContext",
     "CheckEnded",
+    "Command",
     "Device",
     "ForAll",
     "Guard",
@@ -91,6 +94,7 @@ __all__ = [
     "Stalled",
     "Subprocess",
     "Trajectory",
+    "Unanswered",
     "Vacuous",
     "Violation",
     "arrange",
@@ -110,6 +114,7 @@ __all__ = [
     "is_close",
     "label",
     "needed_for",
+    "note_progress",
     "received",
     "refuses",
     "require",

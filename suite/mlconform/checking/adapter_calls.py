@@ -60,6 +60,15 @@ def note_activity(text: str) -> None:
         listener(text)
 
 
+on_progress: list[Callable[[str, str], None]] = []
+
+
+def note_progress(stage: str, detail: str) -> None:
+    """For work of many seconds. A terminal shows both, and a log each new stage."""
+    for listener in on_progress:
+        listener(stage, detail)
+
+
 on_retire: list[Callable[[], None]] = []
 """Told when the suite has disturbed state of the target's that outlives a check."""
 

@@ -66,6 +66,12 @@ class Vacuous(CheckEnded):
     outcome = Outcome.ERROR
 
 
+class Unanswered(CheckEnded):
+    """The target does not work well enough to be judged."""
+
+    outcome = Outcome.ERROR
+
+
 class PartsFailed(Exception):
     """What came of each part of the target that did not pass, by its name.
 

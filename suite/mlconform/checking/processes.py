@@ -1,6 +1,6 @@
 """The further processes that a check can ask for. `mlconform.execution` starts them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
@@ -31,6 +31,18 @@ class Subprocess(Protocol):
     def kill(self) -> None: ...
 
 
+class Command(Protocol):
+    """A user's own command, with all that it starts."""
+
+    def status(self) -> int | None:
+        """None while it runs."""
+
+    def output(self) -> str:
+        """The end of what it has printed, on both streams."""
+
+    def has_process(self, pid: int) -> bool: ...
+
+
 class Processes(Protocol):
     def open(self, *, new_interpreter: bool = False) -> AbstractContextManager[Subprocess]:
         """A process in which the adapter has not been used. Leaving the block kills it.
@@ -51,6 +63,22 @@ class Processes(Protocol):
         Each `note(value)` is kept, and counts as progress. When a rank fails, the others are ended
         as a launcher would do it. With `outlive_a_failure` they have to end by themselves, as ranks
         on another machine do. No process is left when this returns.
+        """
+
+    def open_command(
+        self,
+        words: Sequence[str],
+        *,
+        folder: Path,
+        variables: Mapping[str, str],
+        output: Path,
+        first_on_path: Path,
+        writable: Sequence[Path],
+        may_be_unconfined: bool,
+    ) -> AbstractContextManager[Command]:
+        """Start it without input, and with the user's own PYTHONPATH after `first_on_path`.
+
+        The kernel lets it write only beneath `writable`. Leaving the block kills all its processes.
         """
 
     def run_script(self, script: Path, *arguments: str, folder: Path) -> tuple[int, str]:

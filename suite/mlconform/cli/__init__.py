@@ -7,13 +7,14 @@ import traceback
 from collections.abc import Sequence
 
 from mlconform import __version__
-from mlconform.cli import baseline, compare, explain, init, list_targets, run
+from mlconform.cli import audit, baseline, compare, explain, init, list_targets, run
 from mlconform.core.errors import UsageError
 from mlconform.report.model import ExitStatus
 from mlconform.report.terminal import printable
 
 _COMMANDS = {
     "run": run,
+    "audit": audit,
     "list": list_targets,
     "explain": explain,
     "init": init,
@@ -27,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="mlconform", description="Check ML training infrastructure against written contracts."
     )
     parser.add_argument("--version", action="version", version=f"mlconform {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         # Without abbreviations, a later option cannot break a command line that works today.
         module.add_arguments(
@@ -36,13 +37,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             )
         )
     words = list(sys.argv[1:] if arguments is None else arguments)
-    if words[:1] == ["run"]:
-        run.remove_reports_named_in(words[1:])
-    options = parser.parse_args(words)
+    ours = words[: words.index("--")] if words[:1] == ["audit"] and "--" in words else words
+    if words[:1] in (["run"], ["audit"]):
+        run.remove_reports_named_in(ours[1:])
+    options = parser.parse_args(audit.prepared(ours) if words[:1] == ["audit"] else words)
+    if words[:1] == ["audit"]:
+        options.words = words[len(ours) + 1 :]
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = int(_COMMANDS[options.command].execute(options))
+        status = int(_COMMANDS[options.subcommand].execute(options))
         sys.stdout.flush()
         return status
     except (UsageError, OSError) as error:

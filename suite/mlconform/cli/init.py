@@ -18,7 +18,7 @@ def execute(options: argparse.Namespace) -> int:
     spec = find_component(options.component)
     path = contracts()[spec.component].folder / "skeleton.py"
     if not path.exists():
-        raise UsageError(f"The contract {spec.component!r} has no skeleton.py.")
+        raise UsageError(f"The contract {spec.component!r} has no skeleton of an adapter.")
     skeleton = path.read_text(encoding="utf-8")
     if options.output is None:
         print(skeleton, end="")

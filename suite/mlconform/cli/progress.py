@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from mlconform.core.outcome import CaseKey, Outcome
+from mlconform.execution.runners import on_progress
 from mlconform.report.terminal import printable
 
 _MARKS = {
@@ -35,18 +36,26 @@ class ProgressDisplay:
         )
         self._interactive = console.is_interactive
         self._task = self._bar.add_task(printable(f"Loading {target}"), total=None)
-        self._marked = False
+        self._marked, self._stage = False, ""
 
     def __enter__(self) -> Self:
+        on_progress.append(self._note)
         if self._interactive:
             self._bar.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
+        on_progress.remove(self._note)
         if self._interactive:
             self._bar.stop()
         elif self._marked:
             print(file=sys.stderr, flush=True)
+
+    def _note(self, stage: str, detail: str) -> None:
+        self._bar.update(self._task, description=printable(f"{stage}, {detail}"))
+        if not self._interactive and stage != self._stage:
+            print("\n" * self._marked + printable(stage), file=sys.stderr, flush=True)
+            self._marked, self._stage = False, stage
 
     def begin(self, cases: int) -> None:
         self._bar.update(self._task, total=cases)

@@ -8,7 +8,7 @@ from concurrent.futures import as_completed
 
 from mlconform.core.earlier_reports import remove_earlier_reports
 from mlconform.core.outcome import CaseKey, CaseRun
-from mlconform.core.settings import OPTIONS, REPORT_FORMATS, TARGET_HELP, parse_settings
+from mlconform.core.settings import OPTIONS, REPORT_FORMATS, TARGET_HELP, Settings, parse_settings
 from mlconform.core.spec import specs
 from mlconform.report.conclusion import conclude
 from mlconform.report.durations import describe_durations
@@ -17,9 +17,14 @@ from mlconform.report.terminal import render
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", nargs="?", metavar="TARGET", help=TARGET_HELP)
-    for name, option in OPTIONS.items():
-        flags = ["-n", f"--{name}"] if name == "workers" else [f"--{name}"]
-        parser.add_argument(*flags, dest=name, **option.argparse_arguments())
+    add_options(parser, for_a_command=False)
+
+
+def add_options(parser: argparse.ArgumentParser, *, for_a_command: bool) -> None:
+    for name, option in sorted(OPTIONS.items(), key=lambda each: not each[1].is_for_a_command):
+        if name != "command" and (for_a_command or not option.is_for_a_command):
+            flags = ["-n", f"--{name}"] if name == "workers" else [f"--{name}"]
+            parser.add_argument(*flags, dest=name, **option.argparse_arguments())
 
 
 def remove_reports_named_in(words: Sequence[str]) -> None:
@@ -32,6 +37,10 @@ def remove_reports_named_in(words: Sequence[str]) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    return check(parse_settings(vars(options).get))
+
+
+def check(settings: Settings) -> int:
     # Imported late to keep --help and the other commands quick.
     from rich.console import Console
     from rich.text import Text
@@ -40,8 +49,7 @@ def execute(options: argparse.Namespace) -> int:
     from mlconform.execution.loading import AdapterSource
     from mlconform.execution.run import Run
 
-    settings = parse_settings(vars(options).get)
-    source = AdapterSource(settings.target, settings.components or tuple(specs()))
+    source = AdapterSource.of(settings, settings.components or tuple(specs()))
     # As for Ctrl-C: end the runners, and report what is known so far.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     results: dict[CaseKey, CaseRun] = {}

@@ -106,7 +106,7 @@ def _after_failed_smoke_call(
     error = Finding(
         Outcome.ERROR,
         "The contract's first, simplest call failed, so no check ran. "
-        f"Fix this in the adapter and run again.\n{smoke.message}",
+        f"Fix this and run again.\n{smoke.message}",
     )
     not_run = Finding(Outcome.NOT_RUN, "The contract's first call failed.")
     return {

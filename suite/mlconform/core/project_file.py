@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ _TABLE = "[tool.mlconform]"
 # The keys that tell a misplaced table of ours from another tool's entry about this package.
 _TELLING_KEYS = (
     *("target", "component", "requirement", "known-failures", "require-capability", "device"),
-    *("strict", "thorough", "timeout", "json", "html", "markdown", "junit"),
+    *("strict", "thorough", "timeout", "json", "html", "markdown", "junit", "command"),
 )
 
 
@@ -86,6 +87,10 @@ def read_defaults(options: Mapping[str, Option], target: str | None) -> dict[str
         defaults = {key: _typed(key, table[key], options.get(key), path.parent) for key in table}
     except UsageError as error:
         raise UsageError(f"In {_TABLE} of {path}: {error}") from None
+    if "command" in defaults:
+        if "target" in defaults:
+            raise UsageError(f"{_TABLE} of {path} has a `target` and a `command`. Keep one.")
+        table = defaults = defaults | {"target": defaults["command"], "folder": path.parent}
     if "target" not in defaults:
         return defaults
     if target is not None and _identity(target) != _identity(str(defaults["target"])):
@@ -106,16 +111,21 @@ def _typed(key: str, value: object, option: Option | None, folder: Path) -> obje
         if not isinstance(value, bool):
             raise UsageError(f"`{key}` is {value!r}. Make it true or false.")
         return value
-    if kind is Kind.NAMES:
+    if kind is Kind.WORDS and isinstance(value, list) and all(isinstance(w, str) for w in value):
+        return shlex.join(value)
+    if option and option.is_repeated:
         names = value if isinstance(value, list) else [value]
         if not all(isinstance(name, str) for name in names):
             raise UsageError(f"`{key}` is {value!r}. Make it a list of quoted names.")
-        return names
+        return [_from_here(folder, str(name)) for name in names] if kind is Kind.PATHS else names
     if kind is Kind.NUMBER:
         return str(value)
     if not isinstance(value, str) or not value or "\0" in value:
         hint = " For several adapters, name a list of them." if key == "target" else ""
         raise UsageError(f"`{key}` is {value!r}. Make it one quoted string.{hint}")
-    if kind is Kind.FILE or value.rpartition(":")[0].endswith(".py"):
-        return os.path.relpath(folder / os.path.expanduser(value))  # noqa: PTH111
-    return value
+    is_path = kind is Kind.FILE or (not kind and value.rpartition(":")[0].endswith(".py"))
+    return _from_here(folder, value) if is_path else value
+
+
+def _from_here(folder: Path, path: str) -> str:
+    return os.path.relpath(folder / os.path.expanduser(path))  # noqa: PTH111

@@ -1,7 +1,10 @@
 """The settings of a run. Each field names the option that sets it."""
 
 import dataclasses
+import functools
 import math
+import os
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +22,8 @@ from mlconform.core.targets import check_target_name
 
 DEFAULT_TARGET = "reference"
 DEFAULT_TIMEOUT = 120.0
+SCRIPT = "script"
+"""The contract whose target is a command."""
 
 TARGET_HELP = (
     "a name from `mlconform list`, module:attribute or path/to/file.py:attribute "
@@ -63,6 +68,28 @@ def _case_count(text: str) -> int:
     if not text.isdecimal() or len(text) > 9:
         raise UsageError(f"--durations is {text!r}. Give a number of cases, or 0 for all.")
     return int(text)
+
+
+def _words(text: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError as error:
+        raise UsageError(f"Cannot split {text!r} into words: {str(error).lower()}.") from None
+
+
+def _steps(text: str) -> int:
+    if not text.isdecimal() or len(text) > 6 or not int(text):
+        raise UsageError(f"--steps is {text!r}. Give a number of updates, from 1 to 999999.")
+    return int(text)
+
+
+def _existing(name: str) -> Path:
+    if not name or not os.path.exists(path := typed_path(name)):  # noqa: PTH110 (a long name)
+        raise UsageError(f"--writable names {name!r}, which does not exist. Make it first.")
+    return path.resolve()
+
+
+_of_a_command = functools.partial(Option, is_of_the_target=True, is_for_a_command=True)
 
 
 @dataclass(frozen=True)
@@ -164,6 +191,41 @@ class Settings:
             bare_value="10",
         ),
     ] = None
+    command: Annotated[
+        tuple[str, ...],
+        _of_a_command("command", Kind.WORDS, "audit this training command", "COMMAND", _words),
+    ] = ()
+    resume_args: Annotated[
+        tuple[str, ...],
+        _of_a_command(
+            "resume-args", Kind.WORDS, "what the command needs to resume", "ARGS", _words
+        ),
+    ] = ()
+    steps: Annotated[
+        int | None,
+        _of_a_command(
+            "steps",
+            Kind.NUMBER,
+            "stop each run after N updates (default: after two epochs and two saves)",
+            "N",
+            _steps,
+        ),
+    ] = None
+    writable: Annotated[
+        tuple[Path, ...],
+        _of_a_command("writable", Kind.PATHS, "let the command change this", "PATH", _existing),
+    ] = ()
+    unconfined: Annotated[
+        bool,
+        _of_a_command("unconfined", Kind.FLAG, "run it even if the kernel cannot stop its writes"),
+    ] = False
+    folder: Path = Path()
+    """The command's working directory."""
+
+    @property
+    def script(self) -> dict[str, Any] | None:
+        names = ["folder", *(n for n, each in _OPTION_OF_FIELD.items() if each.is_for_a_command)]
+        return {name: getattr(self, name) for name in names} if self.command else None
 
     @property
     def reports(self) -> dict[str, Path]:
@@ -186,10 +248,16 @@ OPTIONS: Mapping[str, Option] = {option.name: option for option in _OPTION_OF_FI
 
 def parse_settings(typed: Callable[[str], Any]) -> Settings:
     """From a command line and pyproject.toml. `typed` gives "target" or one of `OPTIONS`."""
-    values = read_defaults(OPTIONS, typed("target"))
+    if typed("target") and typed("command"):
+        raise UsageError("There is both a target and a command. Give one of them.")
+    values = read_defaults(OPTIONS, typed("target") or typed("command"))
     if typed("component") or typed("requirement"):
         values |= {"component": None, "requirement": None}
     values |= {n: typed(n) for n in ("target", *OPTIONS) if typed(n) not in (None, False)}
+    if values.get("command"):
+        return settings_from(values | {"target": values["command"]})
+    for name in (n for n, each in OPTIONS.items() if each.is_for_a_command and values.get(n)):
+        raise UsageError(f"`{name}` is for the audit of a command, and there is none. Give one.")
     check_target_name(values.setdefault("target", DEFAULT_TARGET))
     return settings_from(values)
 
@@ -210,7 +278,7 @@ def settings_from(typed: Mapping[str, Any]) -> Settings:
                 "which is not among those asked for. Add it, or name no component."
             )
     values["components"] = components or tuple(sorted({r.component for r in requirements}))
-    values |= _report_files(typed)
+    values |= _report_files(typed) | {"folder": Path(typed.get("folder", ".")).resolve()}
     return Settings(typed["target"], typed.get("name", typed["target"]), **values)
 
 

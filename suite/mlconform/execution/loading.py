@@ -6,9 +6,9 @@ import importlib.util
 import os
 import pickle
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -18,6 +18,7 @@ from mlconform.checking.tracebacks import describe_exception, missing_package
 from mlconform.core.adapter import DEVICES, Adapter, require_methods
 from mlconform.core.contracts import contracts
 from mlconform.core.errors import ProtocolError, UsageError, unknown
+from mlconform.core.settings import SCRIPT, Settings
 from mlconform.core.spec import specs
 from mlconform.core.targets import installed_targets, shipped_adapters, shipped_targets
 
@@ -32,6 +33,12 @@ class AdapterSource:
     """The adapters themselves, if the target was given as objects and has no name."""
     search_path: tuple[str, ...] = ()
     """Where the modules of the pickled adapters are."""
+    script: Mapping[str, Any] | None = field(default=None, hash=False)
+    """If the target is a command, the arguments of the script contract's `Script`."""
+
+    @classmethod
+    def of(cls, settings: Settings, components: tuple[str, ...]) -> Self:
+        return cls(settings.target, components, script=settings.script)
 
     def load(self) -> dict[str, Adapter]:
         """Import the adapters, and check their form."""
@@ -49,7 +56,9 @@ class AdapterSource:
         return {name: adapter for name, adapter in adapters.items() if name in self.components}
 
     def _adapters(self) -> Iterator[Adapter]:
-        if self.pickled:
+        if self.script:
+            yield importlib.import_module(contracts()[SCRIPT].package).Script(**self.script)
+        elif self.pickled:
             sys.path.extend(self.search_path)
             yield from _instances(pickle.loads(self.pickled), self.target)
         elif self.target in shipped_targets():
@@ -63,7 +72,7 @@ class AdapterSource:
 
     def split(self) -> list[Self]:
         """The parts that can be imported apart. A user's module holds all of its adapters."""
-        if self.pickled or self.target not in shipped_targets():
+        if self.pickled or self.script or self.target not in shipped_targets():
             return [self]
         parts = shipped_adapters(self.target, self.components)
         return [replace(self, components=(component,)) for component in parts]

@@ -17,7 +17,7 @@ from mlconform.core.waiting import in_thread
 from mlconform.execution import reaper
 from mlconform.execution.loading import AdapterSource
 from mlconform.execution.process import POLL_SECONDS, child_environment
-from mlconform.execution.runners import Runner, RunnerFactory, new_tag
+from mlconform.execution.runners import Runner, RunnerFactory
 
 # A Unix socket's path may have 107 bytes. Our two folders take 28, and multiprocessing's 32 more.
 _LONGEST_TEMPORARY_PATH = 40
@@ -34,7 +34,7 @@ class Pool:
         self._idle: dict[str, list[Runner]] = defaultdict(list)
         self._lock = threading.Lock()
         self._threads: list[Future[object]] = []
-        self._tag = new_tag()
+        self._tag = reaper.new_tag()
         self._scratch = _make_scratch()
         self._reaper = subprocess.Popen(
             [sys.executable, "-P", reaper.__file__, self._tag, self._scratch],

@@ -17,6 +17,7 @@ from mlconform.execution import fork_server, startup
 from mlconform.execution.loading import AdapterSource
 
 POLL_SECONDS = 0.05
+USERS_SEARCH_PATH = "MLCONFORM_USERS_PYTHONPATH"
 _MOST_OUTPUT_BYTES = 20_000
 # OpenMP's threads spin while they wait for each other. With no core to spare, that made a small
 # torch model eleven times as slow. OpenBLAS's threads spin too.
@@ -30,7 +31,8 @@ class Ended(Exception):
 def child_environment() -> dict[str, str]:
     """A child finds what this process finds, such as the source roots of a bare checkout."""
     search_path = os.pathsep.join(map(os.path.abspath, sys.path))
-    return {**_UNLESS_SET, **os.environ, "PYTHONPATH": search_path}
+    users = {USERS_SEARCH_PATH: os.environ.get("PYTHONPATH", "")}
+    return {**_UNLESS_SET, **users, **os.environ, "PYTHONPATH": search_path}
 
 
 class Process(ABC):

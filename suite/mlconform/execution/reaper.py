@@ -9,11 +9,17 @@ import os
 import shutil
 import sys
 import time
+import uuid
 
 import psutil
 
 # A process in uninterruptible I/O can outlast any wait.
 _GIVE_UP_SECONDS = 10
+
+
+def new_tag() -> str:
+    """The name of a variable, so that a run inside a run keeps the outer tags too."""
+    return f"MLCONFORM_TAG_{uuid.uuid4().hex}"
 
 
 def _tagged(tag: str, session: int | None) -> set[psutil.Process]:

@@ -39,6 +39,11 @@ class Activity(NamedTuple):
     text: str
 
 
+class Progress(NamedTuple):
+    stage: str
+    detail: str
+
+
 def lead_session(
     adapters: Adapters, connection: Connection, variables: Mapping[str, str], address: Path
 ) -> None:
@@ -61,6 +66,7 @@ def answer_requests(
     adapter_calls.on_answer.append(sender.restart_clock)
     adapter_calls.on_retire.append(lambda: sender.send(Notice.RETIRE))
     adapter_calls.on_activity.append(lambda text: sender.send(Activity(text)))
+    adapter_calls.on_progress.append(lambda *texts: sender.send(Progress(*texts)))
     last_collection = time.monotonic()
     while True:
         is_due = time.monotonic() > last_collection + _GARBAGE_SECONDS

@@ -4,7 +4,6 @@ import contextlib
 import shutil
 import tempfile
 import time
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar, cast
@@ -17,7 +16,7 @@ from mlconform.execution.loaded_target import LoadedTarget
 from mlconform.execution.loading import AdapterSource
 from mlconform.execution.post_mortem import Lost, next_message
 from mlconform.execution.process import Ended, Forked, Process, Spawned
-from mlconform.execution.runner_tasks import ALIVE_INTERVAL, Activity, Notice
+from mlconform.execution.runner_tasks import ALIVE_INTERVAL, Activity, Notice, Progress
 from mlconform.execution.startup import Ready
 from mlconform.execution.subprocesses import usual_hash_seed
 
@@ -25,9 +24,8 @@ _Arguments = ParamSpec("_Arguments")
 _Value = TypeVar("_Value")
 
 
-def new_tag() -> str:
-    """The name of a variable, so that a run inside a run keeps the outer tags too."""
-    return f"MLCONFORM_TAG_{uuid.uuid4().hex}"
+on_progress: list[Callable[[str, str], None]] = []
+"""Told in the user's process what a check notes with `note_progress`."""
 
 
 class _Workplace:
@@ -35,7 +33,7 @@ class _Workplace:
 
     def __init__(self, scratch: Path) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="", dir=scratch))
-        self.tag = new_tag()
+        self.tag = reaper.new_tag()
         self.socket = self.folder.with_suffix(".socket")
         self.variables = {
             self.tag: "1",
@@ -71,7 +69,9 @@ class Runner:
         answer: object = Notice.ALIVE
         activity = ""
         try:
-            while isinstance(answer, Notice | Activity):
+            while isinstance(answer, Notice | Activity | Progress):
+                for listener in on_progress if isinstance(answer, Progress) else ():
+                    listener(*cast(Progress, answer))
                 activity = answer.text if isinstance(answer, Activity) else activity
                 self.is_retired |= answer is Notice.RETIRE
                 self.last_heard = time.monotonic()

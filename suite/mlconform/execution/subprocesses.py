@@ -22,6 +22,7 @@ from mlconform.checking.ranks import Ranks
 from mlconform.core.errors import ProtocolError, UsageError
 from mlconform.core.settings import DEFAULT_TIMEOUT
 from mlconform.core.waiting import wait_until
+from mlconform.execution import commands
 from mlconform.execution.loading import AdapterSource
 from mlconform.execution.process import Ended, Forked, Process, Spawned
 from mlconform.execution.ranks import run_ranks
@@ -44,6 +45,8 @@ class Launcher:
 
     current: ClassVar["Launcher | None"] = None
     """That of the check which this process is running, for an adapter that needs ranks."""
+
+    open_command = staticmethod(commands.open_command)
 
     @contextlib.contextmanager
     def open(self, *, new_interpreter: bool = False) -> Iterator["_Subprocess"]:

@@ -25,7 +25,7 @@ class Executor(NamedTuple):
 
 def start_executor(config: pytest.Config, selected: Collection[CaseKey]) -> Executor:
     components = sorted({find_requirement(key.requirement).component for key in selected})
-    source = AdapterSource(settings_of(config).target, tuple(components))
+    source = AdapterSource.of(settings_of(config), tuple(components))
     is_debugging = config.getoption("usepdb", False) or config.getoption("trace", False)
     start = _in_this_process if is_debugging or option_value(config, "in-process") else _in_runners
     return start(config, source, selected)

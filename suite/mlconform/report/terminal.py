@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from mlconform.core.outcome import PART_OF, Outcome
-from mlconform.core.spec import Level, Requirement, find_requirement
+from mlconform.core.spec import Level, Requirement, find_requirement, specs
 from mlconform.report.model import CaseResult, Conformance, Report, Result, Verdict, need_names
 
 _VERDICT_COLOURS = {
@@ -188,4 +188,5 @@ def _verdict(verdict: Verdict, results: Sequence[Result]) -> Iterator[Line]:
         f"{verdict.component} on {verdict.device}: {verdict.verdict} ({tally(verdict, results)})",
         _VERDICT_COLOURS[verdict.verdict],
     )
-    yield Line(f"  Capabilities covered: {', '.join(verdict.capabilities) or 'none'}")
+    if specs()[verdict.component].capabilities:
+        yield Line(f"  Capabilities covered: {', '.join(verdict.capabilities) or 'none'}")

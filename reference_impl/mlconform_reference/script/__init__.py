@@ -1,0 +1,1 @@
+"""A training script to copy. `mlconform audit` finds nothing wrong with it."""

@@ -1,0 +1,1 @@
+"""Run a command under the observer, and read its traces."""
