@@ -63,6 +63,14 @@ def test_a_wrong_pattern_for_the_decay_is_refused(tmp_path):
         probe_config(tmp_path, {"trainer.optimizer_config.optimizer": adamw})
 
 
+def test_a_rate_factor_that_matches_no_variable_is_refused(tmp_path):
+    factors = [{"names": "backbone", "factor": 0.1}]
+    config = probe_config(tmp_path, {"trainer.optimizer_config.rate_factors": factors})
+
+    with pytest.raises(ConfigError, match=r"'backbone' matches none .* kernel"):
+        run_experiment(config, "train", tmp_path / "model")
+
+
 def test_epochs_that_fill_no_update_are_refused(tmp_path):
     config = probe_config(tmp_path, "trainer.train_epochs=1,trainer.accumulation_steps=5")
 

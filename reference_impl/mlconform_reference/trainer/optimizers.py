@@ -5,10 +5,23 @@ from collections.abc import Mapping
 from typing import Annotated, Literal
 
 import tensorflow as tf
-from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat
 
 from mlconform_reference._config.section import Section, null_means
+from mlconform_reference.trainer.errors import ConfigError
 from mlconform_reference.trainer.schedules import LearningRate, Warmup, rate_at
+
+
+def _checked(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+    return pattern
+
+
+_Names = Annotated[str, AfterValidator(_checked)]
+"""A regular expression, which is searched for in the name of each variable."""
 
 
 class Sgd(Section):
@@ -24,20 +37,9 @@ class Adam(Section):
 
 class AdamW(Adam):
     weight_decay_rate: NonNegativeFloat = 0.0
-    exclude_from_weight_decay: Annotated[list[str], null_means([])] = Field(
+    exclude_from_weight_decay: Annotated[list[_Names], null_means([])] = Field(
         default=["bias$", "beta$", "gamma$"]
     )
-    """Regular expressions, which are searched for in the name of each variable."""
-
-    @field_validator("exclude_from_weight_decay")
-    @classmethod
-    def _check_patterns(cls, patterns: list[str]) -> list[str]:
-        for pattern in patterns:
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
-        return patterns
 
     def decays(self, name: str) -> bool:
         is_excluded = any(re.search(each, name) for each in self.exclude_from_weight_decay)
@@ -51,10 +53,17 @@ class Algorithm(Section):
     adamw: AdamW = AdamW()
 
 
+class RateFactor(Section):
+    names: _Names
+    factor: NonNegativeFloat
+
+
 class OptimizerConfig(Section):
     optimizer: Algorithm = Algorithm()
     learning_rate: LearningRate = LearningRate()
     warmup: Warmup = Warmup()
+    rate_factors: list[RateFactor] = Field(default=[])
+    """The first that matches a variable multiplies its rate."""
 
     def rate_at(self, step: tf.Tensor | int) -> tf.Tensor:
         return rate_at(step, self.learning_rate, self.warmup)
@@ -66,6 +75,14 @@ class Optimizer:
     def __init__(self, config: OptimizerConfig, weights: Mapping[str, tf.Variable]) -> None:
         self._config = config
         self._weights = weights
+        self._factors: dict[str, float] = {}
+        for group in config.rate_factors:
+            if not (names := [name for name in weights if re.search(group.names, name)]):
+                raise ConfigError(
+                    f"trainer.optimizer_config.rate_factors: {group.names!r} matches none of the "
+                    f"trained variables, which are {', '.join(weights)}."
+                )
+            self._factors = dict.fromkeys(names, group.factor) | self._factors
         algorithm = config.optimizer
         kinds = ["momentum"] if algorithm.sgd.momentum else []
         kinds = kinds if algorithm.type == "sgd" else ["mean", "square"]
@@ -82,8 +99,11 @@ class Optimizer:
             return
         for name in filter(algorithm.adamw.decays, gradients) if algorithm.type == "adamw" else ():
             weight = self._weights[name]
-            weight.assign_sub(rate * algorithm.adamw.weight_decay_rate * weight)
+            weight.assign_sub(self._own(rate, name) * algorithm.adamw.weight_decay_rate * weight)
         self._adam(gradients, rate, tf.cast(made + 1, tf.float32))
+
+    def _own(self, rate: tf.Tensor, name: str) -> tf.Tensor:
+        return rate * self._factors[name] if name in self._factors else rate
 
     def _sgd(self, gradients: Mapping[str, tf.Tensor], rate: tf.Tensor) -> None:
         sgd = self._config.optimizer.sgd
@@ -93,13 +113,15 @@ class Optimizer:
                 tf.raw_ops.ResourceApplyKerasMomentum(
                     var=weight,
                     accum=self.slots[f"momentum/{name}"].handle,
-                    lr=rate,
+                    lr=self._own(rate, name),
                     grad=gradient,
                     momentum=sgd.momentum,
                     use_nesterov=sgd.nesterov,
                 )
             else:
-                tf.raw_ops.ResourceApplyGradientDescent(var=weight, alpha=rate, delta=gradient)
+                tf.raw_ops.ResourceApplyGradientDescent(
+                    var=weight, alpha=self._own(rate, name), delta=gradient
+                )
 
     def _adam(self, gradients: Mapping[str, tf.Tensor], rate: tf.Tensor, count: tf.Tensor) -> None:
         adam: Adam = getattr(self._config.optimizer, self._config.optimizer.type)
@@ -111,7 +133,7 @@ class Optimizer:
                 v=self.slots[f"square/{name}"].handle,
                 beta1_power=powers[0],
                 beta2_power=powers[1],
-                lr=rate,
+                lr=self._own(rate, name),
                 beta1=adam.beta_1,
                 beta2=adam.beta_2,
                 epsilon=adam.epsilon,

@@ -78,6 +78,7 @@ def _settings(job: Job) -> dict[str, Any]:
         _OPTIMIZER: {"type": kind, kind: rule},
         _RATE: rate,
         "trainer.optimizer_config.warmup.linear.warmup_steps": job.warmup,
+        "trainer.optimizer_config.rate_factors": [{"names": "bias", "factor": job.bias_factor}],
     }
 
 
