@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from faults.script import fault
-from toys.script import Toy
+from toys.script import Toy, rows
 
 
 @fault("RUN-01", "membership")
@@ -29,6 +29,15 @@ class TrainsACopy(Toy):
 class LeavesTheBiasesOut(Toy):
     def new_optimizer(self):
         return torch.optim.Adam([each for each in self.model.parameters() if each.dim() > 1])
+
+
+@fault("RUN-02")
+class KeepsALayerInAPlainList(Toy):
+    def network(self):
+        model = super().network()
+        model.heads = [nn.Linear(1, 1)]
+        model.register_forward_hook(lambda module, _, output: module.heads[0](output))
+        return model
 
 
 @fault("RUN-03")
@@ -150,6 +159,15 @@ class SavesNan(Toy):
     def update(self):
         self.optimizer.step()
         self.zero()
+
+
+@fault("RUN-09")
+class SavesNanAfterTheUsualStop(SavesNan):
+    def dataset(self):
+        return rows(40, 1)
+
+    def backward(self, batch):
+        (self.loss(*batch) * (torch.nan if self.epoch > 1 else 1)).backward()
 
 
 @fault("RUN-09")

@@ -207,6 +207,7 @@ class Optimizers:
                 orphans=parameters.orphans(models, list(self._known.keys())),
             )
             recorder.record(update)
+            recorder.has_diverged |= not update.is_finite
 
 
 def _rate(group: dict[str, Any]) -> float:

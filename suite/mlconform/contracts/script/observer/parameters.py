@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from . import digests
 
 _SAMPLED_GRADIENTS = 8
 _MOST_NAMED = 3
+_MOST_UNREGISTERED = 256
+_TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def of(optimizer: Optimizer) -> list[Tensor]:
@@ -68,12 +70,28 @@ def strays(tensors: list[Tensor], models: Iterable[nn.Module]) -> list[str]:
     return [str(list(each.shape)) for each in idle.values()][:_MOST_NAMED]
 
 
+def _named_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """With those in a plain list or dict, which torch does not register."""
+    yield from model.named_parameters()
+    for prefix, module in model.named_modules():
+        for attribute in sorted(vars(module).keys() - _TORCHS_ATTRIBUTES):
+            value = vars(module)[attribute]
+            if type(value) not in (list, tuple, dict) or len(value) > _MOST_UNREGISTERED:
+                continue
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                name = f"{prefix}.{attribute}[{key!r}]".lstrip(".")
+                if isinstance(item, nn.Parameter):
+                    yield name, item
+                elif isinstance(item, nn.Module):
+                    yield from item.named_parameters(name)
+
+
 def orphans(models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> dict[str, int]:
     held = {id(each) for optimizer in optimizers for each in of(optimizer)}
     found = [
         (f"{type(model).__name__}.{name}", each)
         for model in models
-        for name, each in model.named_parameters()
-        if each.is_leaf and each.grad is not None and id(each) not in held
+        for name, each in _named_parameters(model)
+        if id(each) not in held and each.is_leaf and each.grad is not None
     ]
     return {name: digests.sums([each])[0] for name, each in found[:_MOST_NAMED]}

@@ -54,6 +54,8 @@ class Recorder:
         """Set in the fatal write, after which no file can grow."""
         self.epochs = 0
         """Those of a loader in which there has been an update."""
+        self.has_diverged = False
+        """Then it runs on, to show whether it saves such weights."""
         self._saves: list[int] = []
         self._began = 0.0
         self._file: tuple[int, int] | None = None
@@ -96,4 +98,5 @@ class Recorder:
         if self.step >= MOST_STEPS or time.monotonic() > self._began + MOST_SECONDS:
             return True
         has_saves = len(self._saves) == 2 and self.step >= self._saves[1] + _STEPS_AFTER_A_SAVE
-        return has_saves and self.step >= _FEWEST_STEPS and self.epochs not in (1, 2)
+        is_far = self.step >= _FEWEST_STEPS and self.epochs not in (1, 2)
+        return has_saves and is_far and not self.has_diverged
