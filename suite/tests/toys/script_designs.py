@@ -14,7 +14,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
-from toys.script import Toy, TwoRanks
+from toys.script import Toy, TwoRanks, rows
 
 
 class Unscaled(Toy):
@@ -25,6 +25,13 @@ class Unscaled(Toy):
         self.optimizer.step()
         self.zero()
         self.advance()
+
+
+class MeasuresGradientsBeforeItSaves(Toy):
+    def evaluate(self):
+        super().evaluate()
+        self.loss(*rows(16, 2).tensors).backward()
+        self.zero()
 
 
 class Gan(Unscaled):

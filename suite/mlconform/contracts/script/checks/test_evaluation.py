@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from mlconform.checking import NotApplicable, case
 from mlconform.contracts.script.harness.audit import Audit, audited
 from mlconform.contracts.script.harness.failures import failure
+from mlconform.contracts.script.harness.micro_batches import thrown_away
 from mlconform.contracts.script.harness.traces import Trace, Window, among
 from mlconform.contracts.script.observer.events import (
     Batch,
@@ -36,7 +37,8 @@ def test_training_goes_on_in_its_modes(audit: Audit) -> None:
         layers = {each.model: each.layers for each in trace.of(Model)}
         earlier: dict[int, list[Pass]] = defaultdict(list)
         evaluations, evaluation = {each.number for each in trace.evaluations}, None
-        for now in trace.of(Pass):
+        measuring = {each.number for lost, _ in thrown_away(trace) for each in lost.passes}
+        for now in (each for each in trace.of(Pass) if each.number not in measuring):
             if now.number in evaluations and earlier:
                 evaluation = now
             elif now.number in trace.training and not evaluation:

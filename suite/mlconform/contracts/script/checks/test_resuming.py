@@ -1,13 +1,14 @@
 """A run that is stopped after a save, or killed in one, goes on from a checkpoint."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from mlconform.checking import CheckEnded, NotApplicable, Violation, case
 from mlconform.contracts.script.harness.audit import Audit, Resume, agree, audited, checkpoints_read
 from mlconform.contracts.script.harness.failures import failure
-from mlconform.contracts.script.harness.traces import Trace, Window
-from mlconform.contracts.script.observer.events import SchedulerMade, Update, Write
+from mlconform.contracts.script.harness.traces import Trace, Window, among
+from mlconform.contracts.script.observer.events import Pass, SchedulerMade, Update, Write
 
 
 class Resumed(NamedTuple):
@@ -21,7 +22,12 @@ class Resumed(NamedTuple):
     """The window of the earlier run with which it began."""
 
     def beside(self, other: Trace) -> Iterator[tuple[Window, Window]]:
-        return zip(self.trace.windows, other.windows[self.start :], strict=False)
+        windows = other.windows[self.start :]
+        if windows and (ours := self.trace.windows[0].first_pass):
+            # Before its save, that run may have used gradients only to measure something.
+            alike = (each for each in among(windows[0].events, Pass) if each.site == ours.site)
+            windows[0] = replace(windows[0], first_pass=next(alike, windows[0].first_pass))
+        return zip(self.trace.windows, windows, strict=False)
 
     def failure(self, window: Window, what: str, change: str) -> Violation:
         step = self.earlier.windows[self.start].step - 1
