@@ -46,7 +46,7 @@ def report(check, tmp_path, monkeypatch):
 def command(capsys):
     def command(*words):
         capsys.readouterr()
-        return main(words), *capsys.readouterr()
+        return main(list(map(str, words))), *capsys.readouterr()
 
     return command
 
@@ -253,7 +253,7 @@ def test_the_table_has_the_kind_of_a_known_failure(check, command, tmp_path):
     _, printed, _ = command("compare", path)
 
     assert printed.splitlines()[-1].split() == ["EMA-31", "MUST", "failed", "(documented)"]
-    assert compare([read_json(path)], ["r"]).columns[0].findings == {
+    assert compare([read_json(str(path))], ["r"]).columns[0].findings == {
         "documented": 1,
         "unlabelled": 1,
     }

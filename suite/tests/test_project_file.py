@@ -34,6 +34,11 @@ def test_a_misspelt_heading_is_refused(target_with, heading):
         target_with(f"{heading}\n{TARGET}")
 
 
+def test_a_command_under_a_misspelt_heading_is_refused(target_with):
+    with pytest.raises(UsageError, match="would be ignored"):
+        target_with('[tool.mlconfrom]\ncommand = "python train.py"')
+
+
 def test_our_option_among_pytests_settings_is_refused(target_with):
     with pytest.raises(UsageError, match="would be ignored"):
         target_with(f"[tool.pytest.ini_options]\nmlconform_{TARGET}")

@@ -59,16 +59,18 @@ def _tables_meant_for_us(
         else:
             for inner in value if isinstance(value, list) else [value]:
                 if isinstance(inner, dict):
-                    if _looks_like_ours(name, inner):
+                    if _looks_like_ours(name, inner, is_nested=len(heading) > len(_HEADING)):
                         yield heading, inner
                     yield from _tables_meant_for_us(inner, heading)
 
 
-def _looks_like_ours(name: str, table: dict[str, Any]) -> bool:
+def _looks_like_ours(name: str, table: dict[str, Any], *, is_nested: bool) -> bool:
     is_short_for_it = len(name) >= 3 and _HEADING[1].startswith(name)
     if not is_short_for_it and not difflib.get_close_matches(name, [_HEADING[1]], cutoff=0.75):
         return False
-    return any(difflib.get_close_matches(key.lower(), _TELLING_KEYS, cutoff=0.8) for key in table)
+    # A task runner's entry that is named after us has a command too.
+    telling = [key for key in _TELLING_KEYS if key != "command" or not is_nested]
+    return any(difflib.get_close_matches(key.lower(), telling, cutoff=0.8) for key in table)
 
 
 def read_defaults(options: Mapping[str, Option], target: str | None) -> dict[str, Any]:
