@@ -8,12 +8,14 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 from mlconform.contracts.distributed.harness.records import FileChange
 
 _VERBS = {"open": "write", "os.rename": "rename", "os.remove": "delete", "os.rmdir": "delete"}
 _QUIET_SECONDS = 0.4
+_TORCH_SAVE = "torch.serialization"
 
 
 class Watch(NamedTuple):
@@ -39,9 +41,17 @@ def watch(plan: Watch, rank: int, folder: Path, note: Callable[[object], None]) 
             if (rank, count) == (plan.victim, plan.at_change):
                 _die_in_the_next_write() if event == "open" else os.kill(pid, signal.SIGKILL)
 
+    def before_torch_saves(frame: FrameType, *_: object) -> None:
+        """It opens its file in native code, which raises no audit event."""
+        if frame.f_code.co_qualname == "save" and frame.f_globals.get("__name__") == _TORCH_SAVE:
+            sys.setprofile(None)
+            wait_for_quiet(folder, _QUIET_SECONDS)
+
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # Python ignores it.
     sys.addaudithook(audit)
     if (rank, 0) == (plan.victim, plan.at_change):
+        if rank:
+            sys.setprofile(before_torch_saves)
         _die_in_the_next_write()
 
 
