@@ -43,7 +43,8 @@ def to_yaml(config: Experiment) -> bytes:
 
 def _without_effect(config: Experiment, unchanged: Mapping[str, Any]) -> Iterator[str]:
     """A branch that was changed, of a section whose `type` chooses another."""
-    for name, section in config.trainer.optimizer_config.model_dump(mode="json").items():
+    sections = config.trainer.optimizer_config.model_dump(mode="json", exclude={"rate_factors"})
+    for name, section in sections.items():
         key, before = f"trainer.optimizer_config.{name}", unchanged["trainer"]["optimizer_config"]
         for branch in section.keys() - {"type", section["type"]}:
             if section[branch] != before[name][branch]:

@@ -48,6 +48,7 @@ def _settings(job: Job) -> dict[str, Any]:
     if job.schedule:
         steps = {"boundaries": list(range(len(job.schedule) - 1)), "values": list(job.schedule)}
         rate = {"type": "stepwise", "stepwise": steps}
+    factors = [] if job.bias_factor == 1 else [{"names": "bias", "factor": job.bias_factor}]
     return video.runtime(job.device, job.replicas) | {
         "runtime.mixed_precision_dtype": job.precision,
         "runtime.initial_loss_scale": job.loss_scale,
@@ -78,7 +79,7 @@ def _settings(job: Job) -> dict[str, Any]:
         _OPTIMIZER: {"type": kind, kind: rule},
         _RATE: rate,
         "trainer.optimizer_config.warmup.linear.warmup_steps": job.warmup,
-        "trainer.optimizer_config.rate_factors": [{"names": "bias", "factor": job.bias_factor}],
+        "trainer.optimizer_config.rate_factors": factors,
     }
 
 

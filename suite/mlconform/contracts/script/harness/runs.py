@@ -150,13 +150,13 @@ class Runner:
         ) as command:
             watch = _Watch(command, plan, [script.folder, self._folder], self._context.time_limit)
             has_stalled = not watch.wait(f"Run {self._count}: {title}")
-            status, output = command.status(), command.output()
+            status, printed = command.status(), command.output()
         watch.read_on()
         run = Run(
             list(watch.traces.values()),
             status,
             has_stalled,
-            output,
+            printed,
             self._root / "out",
             self._folder,
         )

@@ -148,7 +148,7 @@ class Optimizers:
 
     def _before_step(self, optimizer: Optimizer, arguments: object, options: object) -> None:
         # The last step may have raised, and the script have gone on.
-        if self._stepping and self._caller not in stack():
+        if self._stepping and not any(frame is self._caller for frame in stack()):
             self._stepping = []
         self._stepping.append(optimizer)
         if len(self._stepping) > 1:
