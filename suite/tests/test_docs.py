@@ -185,7 +185,9 @@ def test_every_option_and_capability_is_described():
     assert [
         name
         for name in OPTIONS
-        if f"--{name}" not in text_of("docs/running.md") + text_of("docs/audit.md")
+        if not re.search(
+            f"--(mlconform-)?{name}", text_of("docs/running.md") + text_of("docs/audit.md")
+        )
     ] == []
     for component, spec in specs().items():
         guide = text_of(f"docs/{component}-adapter.md") if spec.capabilities else ""
