@@ -236,6 +236,8 @@ def test_a_job_holds_only_what_was_declared(check):
         "adamw": "weight_decay",
         "warmup": "warmup",
         "loss_scaling": "loss_scale",
+        "static_loss_scaling": "static_loss_scale",
+        "group_rates": "bias_factor",
         "epochs": "epochs",
         "iterable": "iterable",
         "evaluate_mid_window": "evaluate_every_batches",
