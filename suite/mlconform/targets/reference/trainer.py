@@ -127,7 +127,7 @@ class ReferenceTrainer(TrainerAdapter):
     packages = ("mlconform", "tensorflow")
     devices = ("cpu", "gpu", "tpu")
     # It reads all data as a stream without a length, so `iterable` changes nothing.
-    capabilities = tuple(specs()["trainer"].capabilities)
+    capabilities = tuple(sorted(specs()["trainer"].capabilities.keys() - {"static_loss_scaling"}))
     conventions = Conventions(reported_loss="window", remainder="carried")
 
     def why_absent(self, device: Device) -> str | None:
