@@ -5,6 +5,7 @@ import functools
 import re
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -200,10 +201,10 @@ def checkpoints_read(first: Run, second: Run) -> dict[str, Read]:
 
 def _names_one_save(arguments: list[str], run: Run, read: Iterable[str]) -> bool:
     """As in `--resume {out}/checkpoint-8`, where each save has another number."""
-    paths = {write.path: set[int]() for write in run.of(Write)}
+    steps = defaultdict[str, set[int]](set)
     for write in run.of(Write):
-        paths[write.path].add(write.step)
-    once = (Path(run.named(path)) for path in read if len(paths.get(path, ())) <= 1)
+        steps[write.path].add(write.step)
+    once = (Path(run.named(path)) for path in read if len(steps[path]) <= 1)
     numbered = {part for path in once for part in path.parts if re.search(r"\d", part)}
     return any(Path(argument).name in numbered for argument in arguments)
 

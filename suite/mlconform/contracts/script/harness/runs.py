@@ -174,7 +174,9 @@ class _Watch:
 
     def read_on(self) -> None:
         for path in sorted(Path(self._plan.traces).iterdir()):
-            self.traces.setdefault(path, Trace(path, self._folders)).read_on()
+            if path not in self.traces:
+                self.traces[path] = Trace(path, self._folders)
+            self.traces[path].read_on()
 
     def wait(self, title: str) -> bool:
         """Until the run is over. False if it made no update within the time limit."""
